@@ -1,0 +1,1 @@
+"""Experiments that test the claims made for batch norm. Run `python -m experiments --help`."""

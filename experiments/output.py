@@ -1,0 +1,102 @@
+"""Tables for the terminal and for Markdown, and result files that are never half-written."""
+
+import io
+import json
+import math
+import os
+import platform
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import rich.box
+import rich.console
+import rich.table
+from matplotlib.figure import Figure
+
+from experiments.errors import InputError
+
+Json = dict[str, Any]
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def print(self) -> None:
+        columns = (rich.table.Column(name, overflow="fold") for name in self.columns)
+        table = rich.table.Table(*columns, box=rich.box.SIMPLE_HEAD, pad_edge=False)
+        for row in self.rows:
+            table.add_row(*row)
+        rich.console.Console(markup=False, highlight=False).print(self.title, table)
+
+    def markdown(self) -> str:
+        rows = [self.columns, ["---"] * len(self.columns), *self.rows]
+        return "\n".join([f"{self.title}:", "", *(f"| {' | '.join(row)} |" for row in rows)])
+
+
+def environment() -> Json:
+    """The versions and hardware that a result was measured with."""
+    packages = ("jax", "jaxlib", "flax", "optax", "numpy")
+    return {
+        "versions": {"python": platform.python_version()}
+        | {name: metadata.version(name) for name in packages},
+        "hardware": {
+            "device": jax.devices()[0].device_kind,
+            "machine": platform.machine(),
+            "cpus": os.cpu_count(),
+        },
+    }
+
+
+def prepare(folder: Path) -> None:
+    """Creates the output folder and checks it, so that a long run cannot fail at its end."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"{folder}: cannot write results there ({error.strerror})") from error
+
+
+def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Writes every file in full before any of them replaces an earlier one."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+            for name, content in files.items():
+                Path(staging, name).write_bytes(content)
+            for name in files:
+                Path(staging, name).replace(folder / name)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot write {', '.join(files)} ({error.strerror})") from error
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def save(folder: Path, name: str, result: Json, figure: Figure) -> None:
+    """Writes `name`.json, with the environment added, and `name`.png: both or neither."""
+    text = json.dumps(jsonable(environment() | result), indent=1)
+    write(folder, {f"{name}.json": text.encode(), f"{name}.png": png(figure)})
+    print(f"Wrote {folder / name}.png and {folder / name}.json")
+
+
+def jsonable(value: Any) -> Any:
+    """Turns arrays into lists, and NaN and infinity, which JSON lacks, into null."""
+    match value:
+        case dict():
+            return {key: jsonable(item) for key, item in value.items()}
+        case list() | tuple():
+            return [jsonable(item) for item in value]
+        case np.ndarray() | np.generic() | jax.Array():
+            return jsonable(value.tolist())
+        case float() if not math.isfinite(value):
+            return None
+    return value
