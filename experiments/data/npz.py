@@ -1,0 +1,39 @@
+"""A NumPy archive laid out as Keras's mnist.npz."""
+
+import zlib
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+from numpy.lib import format as npy
+
+from experiments.data.dataset import Stored, check_size
+from experiments.errors import InputError
+
+KEYS = ("x_train", "y_train", "x_test", "y_test")
+
+
+def read(path: Path) -> list[Stored]:
+    """Training images and labels, then test images and labels."""
+    try:
+        with ZipFile(path) as archive:
+            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+            if missing := [key for key in KEYS if key not in members]:
+                raise InputError(f"{path}: lacks {', '.join(missing)}; it needs {', '.join(KEYS)}")
+            return [_read_array(archive, members[key], f"{path}[{key}]") for key in KEYS]
+    except (OSError, EOFError, ValueError, BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{path}: not a readable .npz file ({error}); for IDX files, pass their folder"
+        ) from error
+
+
+def _read_array(archive: ZipFile, member: str, source: str) -> Stored:
+    # np.load would allocate whatever the header asks for, so the header is read first.
+    with archive.open(member) as stream:
+        major, _ = npy.read_magic(stream)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+        check_size(source, shape)
+        if dtype.kind not in "buif":
+            raise InputError(f"{source}: dtype {dtype}, expected integers or floats")
+        stream.seek(0)
+        return Stored(source, npy.read_array(stream))

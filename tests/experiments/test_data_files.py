@@ -1,0 +1,208 @@
+"""The loader, on files as people save them, on broken ones, and on a loopback server."""
+
+import functools
+import gzip
+import hashlib
+import http.server
+import io
+import socket
+import struct
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+
+from experiments.data import download, idx, load, npz
+from experiments.errors import InputError
+
+rng = np.random.default_rng(0)
+ARRAYS = {
+    "x_train": rng.integers(0, 256, (40, 6, 6), np.uint8),
+    "y_train": np.arange(40, dtype=np.uint8) % 4,
+    "x_test": rng.integers(0, 256, (12, 6, 6), np.uint8),
+    "y_test": np.arange(12, dtype=np.uint8) % 4,
+}
+
+
+def idx_bytes(array, shape=None):
+    shape = shape or array.shape
+    return struct.pack(f">4B{len(shape)}I", 0, 0, 8, len(shape), *shape) + array.tobytes()
+
+
+def write_idx(folder, rename=str, pack=bytes):
+    for name, array in zip(idx.NAMES, ARRAYS.values(), strict=True):
+        (folder / rename(name)).write_bytes(pack(idx_bytes(array)))
+
+
+def assert_loads_the_arrays(source):
+    data = load(str(source))
+    assert (len(data.train.labels), len(data.validation.labels), data.classes) == (35, 5, 4)
+    np.testing.assert_allclose(data.test.images, ARRAYS["x_test"][..., None] / 255, atol=1e-6)
+    np.testing.assert_array_equal(data.test.labels, ARRAYS["y_test"])
+    # Between them, the other two splits hold every training image once, with its own label.
+    found = [
+        (np.round(image * 255).astype(np.uint8).tobytes(), label)
+        for split in (data.train, data.validation)
+        for image, label in zip(*map(np.asarray, split), strict=True)
+    ]
+    expected = zip(map(np.ndarray.tobytes, ARRAYS["x_train"]), ARRAYS["y_train"], strict=True)
+    assert sorted(found) == sorted(expected)
+
+
+def assert_refused(source, *words):
+    with pytest.raises(InputError) as error:
+        load(str(source))
+    assert all(word in str(error.value) for word in words), error.value
+
+
+def test_bundled_digits_are_shuffled_into_three_splits():
+    data = load("digits")
+    assert [len(split.labels) for split in data[:3]] == [3500, 500, 1000]
+    assert data.train.images.shape[1:] == (28, 28, 1)
+    assert (data.train.images.min(), data.train.images.max()) == (0, 1)
+    assert all(np.bincount(split.labels, minlength=10).min() > 30 for split in data[:3])
+
+
+@pytest.mark.parametrize("separator", ["-idx", ".idx"])
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_idx_in_every_spelling(tmp_path, separator, suffix, pack):
+    write_idx(tmp_path, lambda name: name.replace("-idx", separator) + suffix, pack)
+    assert_loads_the_arrays(tmp_path)
+
+
+IMAGES = idx_bytes(ARRAYS["x_test"])
+BAD_IDX = {
+    "truncated": (IMAGES[:-1], "truncated"),
+    "truncated gzip": (gzip.compress(IMAGES)[:-20], "truncated"),
+    "wrong gzip checksum": (gzip.compress(IMAGES)[:-8] + bytes(8), "unreadable"),
+    "too long": (IMAGES + b"\0", "too long"),
+    "empty": (b"", "no header"),
+    "half a header": (IMAGES[:10], "no header"),
+    "web page": (b"<html>Not found</html>", "no header"),
+    "labels for images": (idx_bytes(ARRAYS["y_test"]), "rank 3"),
+    "absurd size": (idx_bytes(ARRAYS["x_test"], (2**32 - 1,) * 3), "over the limit"),
+    "no images": (idx_bytes(ARRAYS["x_test"][:0]), "empty"),
+    "fewer images": (idx_bytes(ARRAYS["x_test"][:11]), "12 labels for the 11 images"),
+    "smaller images": (idx_bytes(ARRAYS["x_test"][:, :5]), "(5, 6, 1)"),
+}
+
+
+@pytest.mark.parametrize(("content", "cause"), BAD_IDX.values(), ids=BAD_IDX)
+def test_bad_idx_file_is_named(tmp_path, content, cause):
+    write_idx(tmp_path)
+    (tmp_path / "t10k-images-idx3-ubyte").write_bytes(content)
+    assert_refused(tmp_path, "t10k-images-idx3-ubyte", cause)
+
+
+def test_missing_files_are_named(tmp_path):
+    write_idx(tmp_path)
+    (tmp_path / "train-labels-idx1-ubyte").unlink()
+    assert_refused(tmp_path, "train-labels-idx1-ubyte", "missing")
+    assert_refused(tmp_path / "nowhere", "nowhere", "no such file")
+    assert_refused(tmp_path / idx.NAMES[0], idx.NAMES[0], "pass their folder")
+
+
+SAVED_AS = {
+    "uint8": (lambda x: x, lambda y: y),
+    "floats to 1": (lambda x: x / 255, lambda y: y.astype(float)),
+    "floats to 255": (lambda x: x.astype(np.float16), lambda y: y.astype(np.int64)),
+    "channel last": (lambda x: x[..., None], lambda y: y[:, None]),
+    "channel first": (lambda x: x[:, None], lambda y: y),
+    "flat, one-hot": (lambda x: x.reshape(len(x), -1), lambda y: np.eye(4)[y]),
+    "fortran, big-endian": (lambda x: np.asfortranarray(x, ">i4"), lambda y: y.astype(">i2")),
+}
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("images", "labels"), SAVED_AS.values(), ids=SAVED_AS)
+def test_npz_in_every_form(tmp_path, save, images, labels):
+    arrays = {key: (images if key[0] == "x" else labels)(array) for key, array in ARRAYS.items()}
+    save(tmp_path / "data.npz", **arrays)
+    assert_loads_the_arrays(tmp_path / "data.npz")
+
+
+BAD_ARRAYS = {
+    "standardised": ("x_train", ARRAYS["x_train"] / 128 - 1, "expected 0 to 1 or 0 to 255"),
+    "nan": ("x_train", np.full((40, 6, 6), np.nan), "nan"),
+    "not square": ("x_train", np.zeros((40, 35)), "expected images"),
+    "pickled": ("x_train", np.array([None]), "dtype object"),
+    "fractions": ("y_train", np.full(40, 0.5), "whole numbers"),
+    "negative": ("y_train", np.full(40, -1), "whole numbers"),
+    "soft labels": ("y_train", np.full((40, 4), 0.25), "one-hot"),
+    "unseen class": ("y_test", np.full(12, 7), "labels up to 7"),
+}
+
+
+@pytest.mark.parametrize(("key", "array", "cause"), BAD_ARRAYS.values(), ids=BAD_ARRAYS)
+def test_bad_npz_array_is_named(tmp_path, key, array, cause):
+    np.savez(tmp_path / "data.npz", **ARRAYS | {key: array})
+    assert_refused(tmp_path / "data.npz", f"data.npz[{key}]", cause)
+
+
+def test_incomplete_npz(tmp_path):
+    path = tmp_path / "data.npz"
+    np.savez(path, x_train=ARRAYS["x_train"])
+    assert_refused(path, "data.npz", "lacks y_train, x_test, y_test")
+    np.savez(path, **{key: array[:4] for key, array in ARRAYS.items()})
+    assert_refused(path, "data.npz", "at least 8")
+    path.write_bytes(path.read_bytes()[:500])
+    assert_refused(path, "data.npz", "not a readable")
+
+
+def test_absurd_npz_header_is_refused_unread(tmp_path):
+    header = io.BytesIO()
+    fields = {"descr": "|u1", "fortran_order": False, "shape": (10**15, 28, 28)}
+    np.lib.format.write_array_header_1_0(header, fields)
+    with zipfile.ZipFile(tmp_path / "data.npz", "w") as archive:
+        for key in npz.KEYS:
+            archive.writestr(f"{key}.npy", header.getvalue())
+    assert_refused(tmp_path / "data.npz", "data.npz[x_train]", "over the limit")
+
+
+@pytest.fixture
+def serve_mnist_from(tmp_path, monkeypatch):
+    """Points the name "mnist" at a loopback port, with the checksums of tmp_path's files."""
+    write_idx(tmp_path, "{}.gz".format, gzip.compress)
+    md5 = [hashlib.md5((tmp_path / f"{name}.gz").read_bytes()).hexdigest() for name in idx.NAMES]
+    monkeypatch.setattr(download.pooch, "os_cache", lambda name: tmp_path / "cache" / name)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return lambda port: monkeypatch.setitem(
+        download.SOURCES, "mnist", download.Source(f"http://127.0.0.1:{port}/", md5)
+    )
+
+
+@pytest.fixture
+def requests_served(tmp_path, serve_mnist_from):
+    paths = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            paths.append(self.path)
+
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        serve_mnist_from(server.server_port)
+        yield paths
+        server.shutdown()
+
+
+def test_downloads_once(requests_served):
+    assert_loads_the_arrays("mnist")
+    assert_loads_the_arrays("mnist")
+    assert requests_served == [f"/{name}.gz" for name in idx.NAMES]
+
+
+def test_download_with_a_wrong_checksum_is_not_kept(tmp_path, requests_served):
+    (tmp_path / f"{idx.NAMES[0]}.gz").write_bytes(b"something else")
+    assert_refused("mnist", idx.NAMES[0], "does not match")
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_offline_error_says_how_to_pass_a_folder(serve_mnist_from):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        serve_mnist_from(not_listening.getsockname()[1])
+        assert_refused("mnist", "could not download", "--data FOLDER")
