@@ -1,0 +1,112 @@
+"""Statistics across the shards of a named axis. Only per-feature vectors cross devices."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_bn._primitives import keep
+from jax_bn._statistics import Statistics, pool, pool_along
+from jax_bn._types import AxisName, IndexGroups
+
+# Gathering every shard's statistics takes one collective, whose size grows with their number.
+# Past this many, two sums of fixed size move less.
+_MOST_SHARDS_TO_GATHER = 32
+
+
+class Shards(NamedTuple):
+    """The shards that share their statistics: `axis_name` and `axis_index_groups`, hashable."""
+
+    name: Hashable
+    groups: tuple[tuple[int, ...], ...] | None
+
+    @classmethod
+    def of(cls, name: AxisName | None, groups: IndexGroups | None) -> "Shards | None":
+        """`None` stands for no named axis. As in Flax, groups then have no effect."""
+        if name is None:
+            return None
+        name = tuple(name) if isinstance(name, list) else name
+        return cls(name, None if groups is None else tuple(tuple(map(int, g)) for g in groups))
+
+    @property
+    def size(self) -> int | None:
+        """How many shards share, or `None` if that differs from group to group."""
+        try:
+            everyone = lax.axis_size(self.name)
+        except NameError:
+            raise NameError(
+                f"axis_name {self.name!r} is not bound: expected an enclosing shard_map, pmap or "
+                "vmap that names it. Under jit alone the statistics are global without it."
+            ) from None
+        if self.groups is None:
+            return everyone
+        if sorted(i for group in self.groups for i in group) != list(range(everyone)):
+            raise ValueError(
+                f"axis_index_groups is {self.groups}; expected each of the {everyone} indices of "
+                f"axis {self.name!r} exactly once."
+            )
+        sizes = {len(group) for group in self.groups}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    @property
+    def position(self) -> Array:
+        """This shard's place among those that it shares with."""
+        index = lax.axis_index(self.name)
+        if self.groups is None:
+            return index
+        places = {i: place for group in self.groups for place, i in enumerate(group)}
+        return jnp.array([places[i] for i in sorted(places)])[index]
+
+    def pool(self, local: Statistics) -> Statistics:
+        """The statistics of all the shards' values."""
+        size = self.size
+        if size is not None and (self.groups or size <= _MOST_SHARDS_TO_GATHER):
+            return pool_along(self.gather(local), 0)
+        with self._explained():
+            return pool(local, lambda v: lax.psum(v, self.name, axis_index_groups=self.groups))
+
+    def gather(self, local: Statistics) -> Statistics:
+        """Every shard's statistics, stacked along a new first axis, in one collective."""
+        packed = jnp.stack(local)
+        if self.groups is None:  # A sum, unlike `all_gather`, is known to be replicated.
+            slots = jnp.arange(self.size).reshape(-1, *[1] * packed.ndim)
+            packed = lax.psum(jnp.where(slots == self.position, packed[None], 0), self.name)
+        else:
+            with self._explained():
+                packed = lax.all_gather(packed, self.name, axis_index_groups=self.groups)
+        count, pivot, offset, var = jnp.unstack(keep(packed), axis=1)
+        return Statistics(*lax.stop_gradient((count.real, pivot)), offset, var.real)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"JAX does not support axis_index_groups={self.groups} here. Groups work under "
+                "pmap and shard_map, not vmap; groups of unequal size also need check_vma=False."
+            ) from error
+
+
+def sharded_like(new: Array, old: Array) -> Array:
+    """Keeps a state's sharding the same from step to step, however the input is sharded.
+
+    An explicit sharding is kept. An automatic one is not known while tracing, so it is replicated.
+    """
+    mesh = jax.typeof(new).sharding.mesh
+    if mesh.explicit_axes:
+        return jax.reshard(new, jax.NamedSharding(mesh, jax.typeof(old).sharding.spec))
+    if mesh.are_all_axes_auto and mesh.size > 1:
+        return lax.with_sharding_constraint(new, jax.NamedSharding(mesh, jax.P()))
+    return new
+
+
+def replicated_along_first(x: Array) -> Array:
+    """Undoes an explicit sharding of axis 0."""
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[0] is None:
+        return x
+    return jax.reshard(x, sharding.update(spec=jax.P(None, *sharding.spec[1:])))

@@ -1,0 +1,69 @@
+"""Folding batch norm into the linear layer before it."""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_bn import _checks as check
+from jax_bn._functions import normalize
+from jax_bn._statistics import widen
+from jax_bn._types import Axes, Axis, Params, State
+
+
+def fold(
+    kernel: ArrayLike,
+    bias: ArrayLike | None,
+    params: Params,
+    state: State,
+    *,
+    axis: Axis = -1,
+    epsilon: ArrayLike = 1e-5,
+) -> tuple[Array, Array]:
+    """Returns the kernel and bias of one layer that equals this one followed by inference.
+
+    Args:
+        kernel: A dense or convolution kernel.
+        bias: The layer's bias, or `None`. The folded layer always has one.
+        params: The batch norm's scale and bias.
+        state: Its running statistics.
+        axis: The kernel's axis of output features: the last in Flax, grouped or not, and -2 with
+            `transpose_kernel=True`. If they are spread over several axes, as (group, feature in
+            the group), give them all.
+        epsilon: The batch norm's epsilon.
+
+    >>> params = jax_bn.Params(scale=jnp.array([3.0]), bias=jnp.array([0.5]))
+    >>> state = jax_bn.State(mean=jnp.array([1.0]), var=jnp.array([4.0]), count=None)
+    >>> print(*jax_bn.fold(jnp.array([[2.0]]), None, params, state, epsilon=0.0))
+    [[3.]] [-1.]
+    """
+    check.options(epsilon=epsilon)
+    return _fold(check.as_axes(axis), kernel, bias, params, state, epsilon)
+
+
+@partial(jax.jit, static_argnums=0)
+def _fold(
+    axis: Axes, kernel: Array, bias: Array | None, params: Params, state: State, epsilon: ArrayLike
+) -> tuple[Array, Array]:
+    kernel, features = jnp.asarray(kernel), jnp.shape(state.mean)
+    if not jnp.issubdtype(kernel.dtype, jnp.inexact):
+        raise TypeError(f"kernel has dtype {kernel.dtype}; expected a floating or complex dtype.")
+    bias = jnp.zeros(features, kernel.dtype) if bias is None else jnp.asarray(bias)
+    check.feature_shapes(features, "state.mean", state=state, params=params, bias=bias)
+    inputs, outputs = check.split_axes(kernel.shape, axis, "kernel")
+    if features not in (outputs, (math.prod(outputs),)):
+        raise ValueError(
+            f"kernel of shape {kernel.shape} has output features {outputs} on axis {axis}; "
+            f"expected {features}, the features of state.mean."
+        )
+
+    scale = lax.rsqrt(widen(state.var) + epsilon)
+    if params.scale is not None:
+        scale = scale * widen(params.scale)
+    folded = widen(kernel) * jnp.expand_dims(scale.reshape(outputs), inputs)
+    # The new bias is what the two layers make of a zero input.
+    bias = normalize(bias, params, state.mean, state.var, axis=range(bias.ndim), epsilon=epsilon)
+    return folded if jnp.iscomplexobj(folded) else folded.astype(kernel.dtype), bias

@@ -1,0 +1,158 @@
+"""The NNX layer."""
+
+from collections.abc import Hashable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+from flax.typing import Dtype, Initializer, PromoteDtypeFn
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_bn import _layer, _recalibration
+from jax_bn._types import Params, Renorm, State
+
+_ZEROS, _ONES = nnx.initializers.zeros_init(), nnx.initializers.ones_init()
+
+
+class BatchNorm(nnx.BatchNorm):
+    """A drop-in for `flax.nnx.BatchNorm`, with its arguments, variables and output dtype.
+
+    The statistics are stable and at least float32, whatever `use_fast_variance` and `dtype` say.
+    `jax_bn.batch_norm` describes the first four additions.
+
+    Args:
+        ddof: The stored variance divides by `n - ddof`. PyTorch uses 1.
+        group_size: Ghost batch norm: each run of this many examples has its own statistics.
+        renorm: Batch renormalisation, with these limits.
+        debias: Whether to remove the running statistics' pull toward their initial values.
+        frozen: Whether to use the stored statistics, and leave them alone, in every mode.
+
+    >>> from jax_bn.nnx import BatchNorm
+    >>> layer = BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+    >>> print(layer(jnp.array([[9.0], [11.0]])).ravel().round(3), layer.mean[...])
+    [-1.  1.] [5.]
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        use_running_average: bool | None = False,
+        axis: int = -1,
+        momentum: float | None = 0.99,
+        epsilon: float = 1e-5,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = _ZEROS,
+        scale_init: Initializer = _ONES,
+        axis_name: Hashable | None = None,
+        axis_index_groups: Any = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Mapping[str, Any] = MappingProxyType({}),
+        scale_metadata: Mapping[str, Any] = MappingProxyType({}),
+        ddof: int = 0,
+        group_size: int | None = None,
+        renorm: Renorm | None = None,
+        debias: bool = False,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__(
+            num_features,
+            use_running_average=use_running_average,
+            axis=axis,
+            momentum=momentum,  # type: ignore[arg-type]
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=scale_init,
+            axis_name=axis_name,  # type: ignore[arg-type]
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.ddof = ddof
+        self.group_size = group_size
+        self.renorm = renorm
+        self.debias = debias
+        self.frozen = frozen
+        if dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating):
+            self.mean.set_value(self.mean[...].astype(jnp.complex64))
+        add_count(self)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | Array | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Array:
+        """Normalises `x`.
+
+        Args:
+            x: The batch.
+            use_running_average: Whether to use the stored statistics, in place of the layer's
+                own setting. May be traced.
+            mask: True where a value counts toward the statistics; broadcasts to `x`.
+        """
+        if use_running_average is None:
+            use_running_average = self.use_running_average
+        if use_running_average is None and not self.frozen:
+            raise ValueError(
+                "No `use_running_average` argument was provided to BatchNorm. Pass it to the "
+                "constructor, to the call, or to `nnx.view`."
+            )
+        training = not self.frozen and _layer.is_training(use_running_average)
+
+        x = x if isinstance(x, Array) else jnp.asarray(x)
+        count, tally = vars(self).get("count"), vars(self).get("tally")
+        state = State(self.mean[...], self.var[...], _value(count))
+        params = Params(_value(self.scale), _value(self.bias))
+        arrays = (x, state.mean, state.var, *params)
+        if self.promote_dtype is not dtypes.promote_dtype:  # The default would round to `dtype`.
+            arrays = x, _, _, scale, bias = self.promote_dtype(arrays, dtype=self.dtype)
+            arrays, params = (x, scale, bias), Params(scale, bias)
+        dtype = self.dtype or _result_type(*(a.dtype for a in arrays if a is not None))
+        inputs = {"training": training, "mask": mask, "dtype": dtype}
+
+        if training is not False and tally is not None:
+            y, state, pooled = _recalibration.call(
+                self, x, params, state, tally.get_value(), **inputs
+            )
+            tally.set_value(pooled)
+        else:
+            y, state = _layer.call(self, x, params, state, **inputs)
+        if training is not False:
+            self.mean.set_value(state.mean)
+            self.var.set_value(state.var)
+            if count is not None:
+                count.set_value(state.count)
+        return y
+
+
+def add_count(layer: BatchNorm) -> None:
+    """Gives the layer a `count` variable, if its options need one and it has none."""
+    if _layer.has_count(layer) and "count" not in vars(layer):
+        count = _layer.first_count(layer, layer.mean[...], layer.var[...])
+        layer.count = nnx.BatchStat(count)
+
+
+def _value(variable: nnx.Variable | None) -> Array | None:
+    return None if variable is None else variable[...]
+
+
+def _result_type(*dtypes: Dtype) -> Dtype:
+    return dtypes[0] if len(set(dtypes)) == 1 else jax.dtypes.result_type(*dtypes)

@@ -1,0 +1,36 @@
+import jax
+import pytest
+
+from jax_bn import _tuning
+
+pytest.register_assert_rewrite("oracle")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--torch", action="store_true", help="run tests that need PyTorch or a download")
+    parser.addoption("--accelerator-form", action="store_true", help="lower as for a GPU or TPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--accelerator-form"):
+        sums = _tuning.sums
+        _tuning.sums = lambda *terms, **options: sums(*terms, **options | {"cpu": False})
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and not item.config.getoption("--torch"):
+        pytest.skip('needs pip install -e ".[torch]" and pytest --torch')
+
+
+@pytest.fixture
+def cpu_form(request):
+    """Whether the CPU's own form of the sums is the one under test."""
+    return jax.default_backend() == "cpu" and not request.config.getoption("--accelerator-form")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

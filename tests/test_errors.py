@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+from interfaces import each_interface, function
+from oracle import normal
+
+import jax_bn
+
+X = normal(0, 6, 5, 4)
+PARAMS, STATE = jax_bn.init(4)
+
+
+@each_interface
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"axis": 3}, r"axis 3 is out of range for x of shape \(6, 5, 4\)"),
+        ({"axis": (2, -1)}, r"axis \(2, -1\) has a repeated axis"),
+        ({"axis": 1.0}, "axis is 1.0; expected an integer"),
+        ({"momentum": 1.5}, r"momentum is 1.5; expected a value in \[0, 1\]"),
+        ({"momentum": float("nan")}, "momentum is nan"),
+        ({"momentum": np.ones(4)}, "momentum is .* expected a scalar"),
+        ({"epsilon": -1e-5}, "epsilon is -1e-05; expected at least 0"),
+        ({"ddof": -1}, "ddof is -1"),
+        ({"mask": np.ones((6, 5))}, r"mask of shape \(6, 5\) does not .*mask\[\.\.\., None\]"),
+        ({"mask": np.ones((1, 6, 5, 4))}, "does not broadcast"),
+        ({"group_size": 4}, "group_size is 4; expected a divisor of the batch size, 6"),
+        ({"group_size": 0}, "group_size is 0"),
+        ({"renorm": True}, "renorm is True; expected a jax_bn.Renorm"),
+        ({"renorm": jax_bn.Renorm(r_max=0.5)}, "renorm.r_max is 0.5; expected at least 1"),
+        ({"renorm": jax_bn.Renorm(d_max=-1)}, "renorm.d_max is -1"),
+        ({"axis_name": "batch"}, "axis_name 'batch' is not bound"),
+    ],
+)
+def test_bad_option(bn, options, message):
+    with pytest.raises((ValueError, TypeError, NameError), match=message):
+        bn(X, PARAMS, STATE, **options)
+
+
+@each_interface
+def test_vmap_over_examples_needs_axis_name(bn):
+    with pytest.raises(ValueError, match=r"no axis to reduce.*axis_name"):
+        jax.vmap(lambda x: bn(x, PARAMS, STATE))(X[0])
+    y, _ = jax.vmap(lambda x: bn(x, PARAMS, STATE, training=False))(X[0])
+    np.testing.assert_allclose(y, X[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: function(X, PARAMS, STATE, training=None), "training is None"),
+        (lambda: function(X, jax_bn.init(1)[0], STATE), r"params.scale has shape \(1,\)"),
+        (lambda: function(X, PARAMS, STATE._replace(count=None), debias=True), "count is None"),
+        (lambda: function(X.T, PARAMS, STATE, axis=0, group_size=2), "feature axis"),
+        (lambda: jax_bn.normalize(X, PARAMS, np.zeros(1), np.ones(4)), r"mean has shape \(1,\)"),
+        (lambda: jax_bn.update(STATE, jax_bn.moments(X[..., :1])), r"moments.count has shape"),
+        (lambda: jax_bn.merge(jax_bn.moments(X), jax_bn.moments(X[..., :1])), r"b.count has shape"),
+        (lambda: jax_bn.moments(X[0, 0]), "no axis to reduce"),
+        (lambda: jax_bn.init(-1), "features is -1"),
+        (lambda: jax_bn.init(4, dtype=int), "expected a floating or complex dtype"),
+    ],
+)
+def test_bad_call(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (4,), (5, 1)])
+def test_a_lower_rank_mask_with_one_meaning_is_accepted(shape):
+    moments = jax_bn.moments(X, mask=np.ones(shape))
+    np.testing.assert_array_equal(moments.count, [30] * 4)
