@@ -41,7 +41,7 @@ def panels(title: str, rows: int, columns: int, **options: Any) -> tuple[Figure,
 
 def legend(figure: Figure) -> None:
     """One legend under the whole figure, with each label once."""
-    lines = {}
+    lines: dict[str, Any] = {}
     for ax in figure.axes:
         handles, labels = ax.get_legend_handles_labels()
         lines.update(zip(labels, handles, strict=True))
@@ -51,7 +51,7 @@ def legend(figure: Figure) -> None:
 def band(ax: Axes, x: ArrayLike, samples: ArrayLike, method: Method, **options: Any) -> None:
     """Draws the median of `samples` (points, repeats) and shades their range."""
     x, samples = np.asarray(x), np.asarray(samples, float)
-    line = method._asdict() | {"markersize": 4} | options
+    line: dict[str, Any] = method._asdict() | {"markersize": 4} | options
     ax.plot(x, np.median(samples, axis=1), **line)
     ax.fill_between(x, samples.min(1), samples.max(1), color=method.color, alpha=0.2, linewidth=0)
 

@@ -1,0 +1,44 @@
+"""One Markdown report with the figures, tables and verdicts of several results."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from experiments import options, output, verdicts
+from experiments.claims import EXPERIMENTS
+from experiments.errors import InputError
+from experiments.output import Json
+
+FILE = "report.md"
+
+
+def markdown(results: Mapping[str, Json]) -> bytes:
+    """The report on results, by file name. It opens with all their verdicts."""
+    rows, sections = [], []
+    for name, result in results.items():
+        experiment = EXPERIMENTS[result["experiment"]]
+        rows += [[f"[{name}](#{name})", *finding] for finding in experiment.findings(result)]
+        sections += [
+            f"## {name}",
+            f"    python -m experiments {result['experiment']} {options.flags(result['settings'])}",
+            f"![{name}]({name}.png)",
+            *(table.markdown() for table in experiment.tables(result)),
+        ]
+    summary = output.Table("Verdicts", ["Experiment", *verdicts.COLUMNS], rows)
+    return "\n\n".join(["# Batch norm on trial", summary.markdown(), *sections, ""]).encode()
+
+
+def rebuild(folder: Path) -> None:
+    """Redraws the figures and the report from the results saved in `folder`."""
+    results, files = {}, {}
+    for path in sorted(path for name in EXPERIMENTS for path in folder.glob(f"{name}*.json")):
+        try:
+            result = results[path.stem] = json.loads(path.read_bytes())
+            figure = EXPERIMENTS[result["experiment"]].figure(result)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise InputError(f"{path}: not the result of an experiment ({error})") from error
+        files[f"{path.stem}.png"] = output.png(figure)
+    if not results:
+        raise InputError(f"{folder}: no results there; run an experiment first")
+    output.write(folder, files | {FILE: markdown(results)})
+    print(f"Wrote {folder / FILE} and its figures")

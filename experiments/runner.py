@@ -1,0 +1,67 @@
+"""Runs experiments, and prints and saves each result as soon as it is finished."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from experiments import options, output, report, verdicts
+from experiments.claims import EXPERIMENTS
+from experiments.data import DIGITS, Dataset, load
+from experiments.output import Json
+
+COMMON = {"data": DIGITS, "seeds": 3}
+_UNNAMED = (None, "mlp", DIGITS)
+
+
+def run_one(experiment: str, given: Mapping[str, Any], folder: Path) -> None:
+    _run(experiment, given, _start(given, folder), folder)
+
+
+def run_all(given: Mapping[str, Any], folder: Path) -> None:
+    """Every experiment, with both models for learning-rates. The report grows as they finish."""
+    data = _start(given, folder)
+    results = {}
+    for experiment, module in EXPERIMENTS.items():
+        for model in options.MODELS if "model" in module.DEFAULTS else [None]:
+            name, result = _run(experiment, {**given, "model": model}, data, folder)
+            results[name] = result
+            output.write(folder, {report.FILE: report.markdown(results)})
+    print(f"Wrote {folder / report.FILE}")
+
+
+def _start(given: Mapping[str, Any], folder: Path) -> Dataset:
+    data = load(options.resolve(given, COMMON)["data"])
+    output.prepare(folder)
+    return data
+
+
+def _run(
+    experiment: str, given: Mapping[str, Any], data: Dataset, folder: Path
+) -> tuple[str, Json]:
+    module = EXPERIMENTS[experiment]
+    settings = options.resolve(given, COMMON | module.DEFAULTS)
+    data_name = Path(settings["data"]).resolve().stem
+    # Another model or data set gets files of its own, and leaves the default's in place.
+    variant = [part for part in (settings.get("model"), data_name) if part not in _UNNAMED]
+    name = "-".join([experiment, *variant])
+    print(f"\n{experiment} {options.flags(settings)}", flush=True)
+
+    began = time.perf_counter()
+    measured = module.measure(settings, data)
+    sizes = {split: len(getattr(data, split).labels) for split in ("train", "validation", "test")}
+    result = output.jsonable(
+        {
+            "experiment": experiment,
+            "settings": settings,
+            "data": {"name": data_name} | sizes,
+            "wall_seconds": time.perf_counter() - began,
+        }
+        | measured
+    )
+    findings = module.findings(result)
+    for table in [*module.tables(result), output.Table("Verdicts", verdicts.COLUMNS, findings)]:
+        table.print()
+    result["verdicts"] = [finding._asdict() for finding in findings]
+    output.save(folder, name, result, module.figure(result))
+    return name, result
