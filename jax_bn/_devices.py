@@ -1,7 +1,6 @@
 """Statistics across the shards of a named axis. Only per-feature vectors cross devices."""
 
-import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
@@ -43,6 +42,12 @@ class Shards(NamedTuple):
             ) from None
         if self.groups is None:
             return everyone
+        names = self.name if isinstance(self.name, tuple) else (self.name,)
+        if not set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+            raise NotImplementedError(
+                f"axis_index_groups is {self.groups}, but JAX supports it only under pmap and "
+                "shard_map, not vmap."
+            )
         if sorted(i for group in self.groups for i in group) != list(range(everyone)):
             raise ValueError(
                 f"axis_index_groups is {self.groups}; expected each of the {everyone} indices of "
@@ -65,8 +70,13 @@ class Shards(NamedTuple):
         size = self.size
         if size is not None and (self.groups or size <= _MOST_SHARDS_TO_GATHER):
             return pool_along(self.gather(local), 0)
-        with self._explained():
+        try:
             return pool(local, lambda v: lax.psum(v, self.name, axis_index_groups=self.groups))
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"axis_index_groups is {self.groups}; JAX supports groups of unequal size only "
+                "under pmap, or shard_map with check_vma=False."
+            ) from error
 
     def gather(self, local: Statistics) -> Statistics:
         """Every shard's statistics, stacked along a new first axis, in one collective."""
@@ -75,20 +85,9 @@ class Shards(NamedTuple):
             slots = jnp.arange(self.size).reshape(-1, *[1] * packed.ndim)
             packed = lax.psum(jnp.where(slots == self.position, packed[None], 0), self.name)
         else:
-            with self._explained():
-                packed = lax.all_gather(packed, self.name, axis_index_groups=self.groups)
+            packed = lax.all_gather(packed, self.name, axis_index_groups=self.groups)
         count, pivot, offset, var = jnp.unstack(keep(packed), axis=1)
         return Statistics(*lax.stop_gradient((count.real, pivot)), offset, var.real)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except NotImplementedError as error:
-            raise NotImplementedError(
-                f"JAX does not support axis_index_groups={self.groups} here. Groups work under "
-                "pmap and shard_map, not vmap; groups of unequal size also need check_vma=False."
-            ) from error
 
 
 def sharded_like(new: Array, old: Array) -> Array:
@@ -102,11 +101,3 @@ def sharded_like(new: Array, old: Array) -> Array:
     if mesh.are_all_axes_auto and mesh.size > 1:
         return lax.with_sharding_constraint(new, jax.NamedSharding(mesh, jax.P()))
     return new
-
-
-def replicated_along_first(x: Array) -> Array:
-    """Undoes an explicit sharding of axis 0."""
-    sharding = jax.typeof(x).sharding
-    if sharding.spec[0] is None:
-        return x
-    return jax.reshard(x, sharding.update(spec=jax.P(None, *sharding.spec[1:])))

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_bn._devices import Shards, replicated_along_first
+from jax_bn._devices import Shards
 from jax_bn._statistics import Statistics, pool_along
+from jax_bn._types import AxisName
 
 
 def split(x: Array, mask: Array | None, group_size: int) -> tuple[Array, Array | None]:
@@ -30,10 +31,17 @@ def of_groups(runs: Statistics, run: int, group_size: int, shards: Shards | None
     if run == group_size:
         return runs
     own, per_group = len(runs.count), group_size // run
-    if shards is None:
-        runs = runs.map(replicated_along_first)
-    else:
+    mesh_axes = jax.typeof(runs.count).sharding.spec[0]
+    if mesh_axes:
+        runs = runs.map(lambda v: _shard_first_axis(v, None))
+    if shards is not None:
         runs = shards.gather(runs).map(lambda v: lax.collapse(v, 0, 2))
     groups = pool_along(runs.map(lambda v: v.reshape(-1, per_group, *v.shape[1:])), 1)
     first = 0 if shards is None else shards.position * own
-    return groups.map(lambda v: v[(first + jnp.arange(own)) // per_group])
+    runs = groups.map(lambda v: v[(first + jnp.arange(own)) // per_group])
+    return runs.map(lambda v: _shard_first_axis(v, mesh_axes)) if mesh_axes else runs
+
+
+def _shard_first_axis(x: Array, mesh_axes: AxisName | None) -> Array:
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P(mesh_axes, *sharding.spec[1:])))

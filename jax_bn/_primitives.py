@@ -75,10 +75,12 @@ def _sums_jvp(terms: Sequence[Array], dots: Sequence[Any], **params: Any) -> Any
 
 
 def _sums_transpose(cotangents: Sequence[Any], *terms: Any, axes: Axes, estimate: bool) -> Any:
-    return [
-        ad.instantiate_zeros(g) + ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else None
-        for g, x in zip(cotangents, terms, strict=True)
-    ]
+    def spread(g: Any, x: ShapedArray) -> Array:
+        g = ad.instantiate_zeros(g)
+        return jax.lax.broadcast_in_dim(g, x.shape, range(x.ndim), out_sharding=x.sharding)
+
+    pairs = zip(cotangents, terms, strict=True)
+    return [spread(g, x.aval) if ad.is_undefined_primal(x) else None for g, x in pairs]
 
 
 def _sums_batch(args: Sequence[Array], dims: Sequence[int | None], *, axes: Axes, **kw: Any) -> Any:

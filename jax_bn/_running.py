@@ -17,7 +17,7 @@ def advance(
 ) -> State:
     """Moves `state` toward `batch`. `rate` is `1 - momentum`, or `None` for a plain average."""
     old, batch = lax.stop_gradient((state, batch))
-    size, mean, var = map(widen, batch)
+    size, mean, var = (sharded_like(widen(v), old.var) for v in jnp.broadcast_arrays(*batch))
     if ddof:
         var = var * (size / (size - ddof))
     usable = (size >= 2) & (size > ddof) & jnp.isfinite(mean) & jnp.isfinite(var)
@@ -26,11 +26,9 @@ def advance(
     def move(value: Array, target: Array) -> Array:
         start = widen(value)
         moved = jnp.where(weight == 1, target, start + weight * (target - start))
-        return sharded_like(jnp.where(usable, moved, start).astype(value.dtype), value)
+        return jnp.where(usable, moved, start).astype(value.dtype)
 
-    count = old.count
-    if count is not None:
-        count = sharded_like(count + usable.astype(count.dtype), count)
+    count = None if old.count is None else old.count + usable.astype(old.count.dtype)
     return State(move(able_to_hold(old.mean, mean), mean), move(old.var, var), count)
 
 

@@ -9,7 +9,9 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--torch", action="store_true", help="run tests that need PyTorch or a download")
+    parser.addoption(
+        "--torch", action="store_true", help="run tests that need PyTorch or a download"
+    )
     parser.addoption("--accelerator-form", action="store_true", help="lower as for a GPU or TPU")
 
 

@@ -97,7 +97,11 @@ def test_ambiguous_mask(bn):
 
 @pytest.mark.parametrize(
     ("x", "mask"),
-    [(column(1, 3), column(0, 0)), (column(1, 6e4, dtype=np.float16), column(0, 0)), (column(), None)],
+    [
+        (column(1, 3), column(0, 0)),
+        (column(1, 6e4, dtype=np.float16), column(0, 0)),
+        (column(), None),
+    ],
     ids=["all masked", "all masked, float16", "empty"],
 )
 def test_no_valid_value(bn, x, mask):

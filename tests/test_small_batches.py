@@ -62,7 +62,9 @@ def test_ghost_inference_takes_any_batch_size(bn):
 def test_renorm(bn, size, mask):
     renorm = jax_bn.Renorm(2.0, 3.0)
     result, state = run(bn, X, STATE, renorm=renorm, group_size=size, mask=mask)
-    assert_trees_close(result, expected(X, size or 12, True if mask is None else mask, renorm), 2e-5)
+    assert_trees_close(
+        result, expected(X, size or 12, True if mask is None else mask, renorm), 2e-5
+    )
     assert_trees_close(state, bn(X, PARAMS, STATE, mask=mask)[1])
 
 

@@ -68,7 +68,9 @@ COMPOSITIONS = {
     "grad of vmap": lambda f, x, p: gradient(vmap(f, (None, 1)))(x, stacked(p, 1)),
     "vmap of vmap": lambda f, x, p: vmap(vmap(f, (0, None)), (None, 0))(stacked(x), stacked(p)),
     "grad of scan": lambda f, x, p: gradient(scanned(f))(x, p),
-    "hessian of scan of checkpoint": lambda f, x, p: jax.hessian(scalar(scanned(jax.checkpoint(f))))(x, p),
+    "hessian of scan of checkpoint": lambda f, x, p: jax.hessian(
+        scalar(scanned(jax.checkpoint(f)))
+    )(x, p),
 }
 
 
@@ -136,7 +138,9 @@ def test_strict_promotion_and_nan_checks(dtype):
 @pytest.mark.parametrize("mask", [None, np.ones((512, 1), bool)], ids=["plain", "masked"])
 def test_accelerators_get_ordinary_sums(platform, mask):
     step = jax.jit(gradient(lambda x, p: ours(x, p, mask)))
-    text = export.export(step, platforms=[platform])(normal(0, 512, 2), jax_bn.init(2)[0]).mlir_module()
+    text = export.export(step, platforms=[platform])(
+        normal(0, 512, 2), jax_bn.init(2)[0]
+    ).mlir_module()
     assert "stablehlo.reduce" in text
     assert "reducer(" not in text and "custom_call" not in text
 

@@ -71,7 +71,9 @@ def test_any_shape_axis_and_mask(problem):
 )
 @pytest.mark.parametrize("masked", [False, True])
 def test_large_prime_and_high_rank(shape, axis, masked):
-    check_against_oracle(normal(0, *shape, mean=100), axis, normal(4, *shape) > 0 if masked else None)
+    check_against_oracle(
+        normal(0, *shape, mean=100), axis, normal(4, *shape) > 0 if masked else None
+    )
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -124,7 +126,9 @@ def test_the_three_steps_make_batch_norm(use_scale, use_bias):
         return y, new, pullback(normal(1, *x.shape))
 
     assert_trees_close(run(steps), run(whole))
-    assert_close(whole(x, params)[0], oracle.batch_norm(x, 1 + use_scale / 2, use_bias / 2, axis=1).y)
+    assert_close(
+        whole(x, params)[0], oracle.batch_norm(x, 1 + use_scale / 2, use_bias / 2, axis=1).y
+    )
 
 
 def test_moments_count_a_broadcast_mask():

@@ -1,0 +1,232 @@
+"""Every way of splitting a batch gives one device's answer, and moves only vectors."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from interfaces import each_interface, function
+from jax import P
+from jax.sharding import AxisType
+from oracle import assert_close, assert_trees_close, column, normal
+
+import jax_bn
+from jax_bn import _devices
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+
+X, G = normal(0, 16, 48, 4, mean=1e5), normal(1, 16, 48, 4)
+PARAMS, STATE = jax_bn.Params(*normal(2, 2, 4)), jax_bn.init(4)[1]
+MASK = normal(3, 16, 48, 1) > np.linspace(-2, 1, 16)[:, None, None]
+MASK[:4] = False  # An empty shard, and unequal counts in the others.
+PADDED = np.where(MASK, X, np.nan)
+BOTH = ("a", "b")
+SPLITS = {
+    "batch": P(BOTH, None, None),
+    "sequence": P(None, BOTH, None),
+    "features": P(None, None, BOTH),
+    "batch and sequence": P("a", "b", None),
+    "batch and features": P("a", None, "b"),
+}
+
+
+def mesh(kind=AxisType.Auto):
+    return jax.make_mesh((2, 2), BOTH, (kind, kind))
+
+
+def step(f):
+    """From `f(x, params, state, mask)` to its output, new state and gradients."""
+
+    def run(x, params, state, mask, g):
+        y, pullback, new = jax.vjp(lambda x, p: f(x, p, state, mask), x, params, has_aux=True)
+        return y, new, pullback(g)
+
+    return jax.jit(run)
+
+
+def layer(bn, **options):
+    return lambda x, params, state, mask: bn(x, params, state, mask=mask, momentum=0.5, **options)
+
+
+def one_device(x=PADDED, mask=MASK, g=G, **options):
+    return step(layer(function, **options))(x, PARAMS, STATE, mask, g)
+
+
+def spread(way, spec, bn, x=PADDED, mask=MASK, g=G, **options):
+    """A training step, split as `spec` says, and its arguments."""
+    devices = mesh(AxisType.Explicit if way == "explicit" else AxisType.Auto)
+    rows, vectors, f = P(*spec[:2], None), P(), layer(bn, **options)
+    if way == "shard_map":
+        vectors = P(spec[2])
+        names = tuple(jax.tree.leaves(tuple(spec[:2]))) or None
+        f = jax.shard_map(
+            layer(bn, axis_name=names, **options),
+            mesh=devices,
+            in_specs=(spec, vectors, vectors, rows),
+            out_specs=(spec, vectors),
+        )
+    pairs = zip((x, PARAMS, STATE, mask, g), (spec, vectors, vectors, rows, spec), strict=True)
+    return step(f), [jax.device_put(v, jax.NamedSharding(devices, s)) for v, s in pairs]
+
+
+def collectives(f, args):
+    """The number of values that each collective in the compiled program returns."""
+    text = f.lower(*args).compile().as_text()
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", text)
+    shapes = [re.findall(r"\[([\d,]*)\]", result) for result in results]
+    return [sum(math.prod(int(n) for n in s.split(",") if n) for s in each) for each in shapes]
+
+
+@each_interface
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+def test_same_answer(bn, way, split):
+    f, args = spread(way, SPLITS[split], bn, debias=True)
+    result = f(*args)
+    assert_trees_close(result, one_device(debias=True), 5e-5)
+    for new, old in zip(result[1], args[2], strict=True):
+        assert new.sharding.is_equivalent_to(old.sharding, 1)
+
+
+def test_one_device_is_right():
+    y, state, (dx, _) = one_device(X, debias=True)
+    right = oracle.batch_norm(X, *PARAMS, g=G, mask=MASK)
+    assert_trees_close((y, dx, state.mean, state.var), (right.y, right.dx, right.mean, right.var))
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["plain", "masked"])
+@pytest.mark.parametrize("split", ["batch", "sequence"])
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+def test_traffic(way, split, mask):
+    f, args = spread(way, SPLITS[split], function, X, mask)
+    forward = collectives(jax.jit(lambda *args: f(*args)[:2]), args)
+    both = collectives(f, args)
+    # A named axis gathers four vectors from each shard. Under jit, the pivot is summed first.
+    assert len(forward) == (1 if way == "shard_map" else 2)
+    assert len(both) <= len(forward) + 1
+    assert max(both) <= 4 * (4 * 4 if way == "shard_map" else 4)
+
+
+@each_interface
+@pytest.mark.parametrize("mapped", [jax.pmap, jax.vmap])
+@pytest.mark.parametrize("rows", [slice(None), slice(2, 6)], ids=["four a shard", "one a shard"])
+def test_named_axis(bn, mapped, rows):
+    x, mask, g = PADDED[rows], MASK[rows], G[rows]
+    f = mapped(layer(bn, axis_name="i", debias=True), axis_name="i", in_axes=(0, None, None, 0))
+    shards = [v.reshape(4, -1, *v.shape[1:]) for v in (x, mask, g)]
+    y, pullback, state = jax.vjp(
+        lambda x, p: f(x, p, STATE, shards[1]), shards[0], PARAMS, has_aux=True
+    )
+    dx, grads = pullback(jax.device_put(shards[2], y.sharding))
+    for i in range(4):
+        result = (
+            y.reshape(x.shape),
+            jax.tree.map(lambda v, i=i: v[i], state),
+            (dx.reshape(x.shape), grads),
+        )
+        assert_trees_close(result, one_device(x, mask, g, debias=True), 5e-5)
+
+
+@each_interface
+def test_unequal_shards(bn):
+    def f(x, mask):
+        return bn(x, *jax_bn.init(1), mask=mask, momentum=0.0, axis_name="i")[1][:2]
+
+    x, mask = column(0, 2, 10, np.nan).reshape(2, 2, 1), column(1, 1, 1, 0).reshape(2, 2, 1)
+    assert_close(jax.vmap(f, axis_name="i")(x, mask), [column(4, 4), column(56 / 3, 56 / 3)])
+
+
+def test_vmap_over_many_single_examples():
+    x, g = X[:, :4].reshape(64, 4), G[:, :4].reshape(64, 4)
+    f = jax.vmap(layer(function, axis_name="i"), (0, None, None, None), (0, None), axis_name="i")
+    assert len(x) > _devices._MOST_SHARDS_TO_GATHER
+    assert_trees_close(step(f)(x, PARAMS, STATE, None, g), one_device(x, None, g), 5e-5)
+
+
+def test_moments_over_two_named_axes():
+    f = jax.vmap(
+        lambda x, m: jax_bn.moments(x, mask=m, axis_name=["i", "j"]), out_axes=None, axis_name="j"
+    )
+    moments = jax.vmap(f, out_axes=None, axis_name="i")(
+        PADDED.reshape(4, 4, 48, 4), MASK.reshape(4, 4, 48, 1)
+    )
+    right = oracle.batch_norm(X, mask=MASK)
+    assert_close(moments, [right.count, right.mean, right.var])
+
+
+def shard_mapped(f, axis_name, check_vma=True):
+    devices = jax.make_mesh((4,), (axis_name,), (AxisType.Auto,))
+    each = P(axis_name)
+    return jax.shard_map(
+        jax.vmap(f), mesh=devices, in_specs=each, out_specs=each, check_vma=check_vma
+    )
+
+
+@each_interface
+@pytest.mark.parametrize(
+    ("mapped", "groups"),
+    [(jax.pmap, [[0, 2], [3, 1]]), (shard_mapped, [[0, 2], [3, 1]]), (jax.pmap, [[1], [0, 2, 3]])],
+)
+def test_index_groups(bn, mapped, groups):
+    def f(x):
+        return bn(x, PARAMS, STATE, momentum=0.0, axis_name="i", axis_index_groups=groups)
+
+    x, g = X.reshape(4, -1, 4), G.reshape(4, -1, 4)
+    y, pullback, state = jax.vjp(
+        jax.jit(mapped(f, "i")) if mapped is shard_mapped else mapped(f, "i"), x, has_aux=True
+    )
+    y, dx, var = map(np.asarray, (y, pullback(jax.device_put(g, y.sharding))[0], state.var))
+    for group in groups:
+        right = oracle.batch_norm(x[group], *PARAMS, g=g[group])
+        assert_trees_close(
+            (y[group], dx[group], var[group]),
+            (right.y, right.dx, np.tile(right.var, (len(group), 1))),
+        )
+
+
+@pytest.mark.parametrize(
+    ("mapped", "groups", "message"),
+    [
+        (jax.vmap, [[0, 1], [2, 3]], "not vmap"),
+        (shard_mapped, [[0], [1, 2, 3]], "check_vma=False"),
+        (jax.pmap, [[0, 1], [1, 2]], "each of the 4 indices"),
+    ],
+)
+def test_index_groups_that_cannot_work(mapped, groups, message):
+    def f(x):
+        return function(x, PARAMS, STATE, axis_name="i", axis_index_groups=groups)
+
+    with pytest.raises((NotImplementedError, ValueError), match=message):
+        mapped(f, axis_name="i")(X.reshape(4, -1, 4))
+
+
+@pytest.mark.parametrize(("rows", "group_size"), [(16, 2), (16, 8), (12, 2), (4, 2)])
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+def test_ghost_groups_and_renorm_on_any_device_count(way, rows, group_size):
+    data = PADDED[-rows:], MASK[-rows:], G[-rows:]
+    options = {"group_size": group_size, "renorm": jax_bn.Renorm()}
+    f, args = spread(way, SPLITS["batch"], function, *data, **options)
+    assert_trees_close(f(*args), one_device(*data, **options), 5e-5)
+
+
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+@pytest.mark.parametrize("training", [True, False])
+def test_traced_mode(way, training):
+    def run(flag):
+        f, args = spread(way, SPLITS["batch"], function, X - 1e5, training=flag)
+        return f(*args)
+
+    assert_trees_close(jax.jit(run)(training), one_device(X - 1e5, training=training), 5e-5)
+
+
+def test_second_derivative_across_shards():
+    def curvature(f):
+        gradient = jax.grad(lambda x: (f(x, PARAMS, STATE, MASK)[0] ** 3).sum())
+        return jax.jit(lambda x, g: jax.jvp(gradient, (x,), (g,))[1])(X, G)
+
+    specs = {"in_specs": (P(BOTH), P(), P(), P(BOTH)), "out_specs": (P(BOTH), P())}
+    sharded = jax.shard_map(layer(function, axis_name=BOTH), mesh=mesh(), **specs)
+    assert_close(curvature(sharded), curvature(layer(function)), 1e-4)

@@ -1,0 +1,97 @@
+"""What speed and memory rest on, pinned without a clock."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from interfaces import each_interface, function
+from oracle import normal
+
+import jax_bn
+from jax_bn import _core
+from jax_bn.linen import BatchNorm
+
+PARAMS, STATE = jax_bn.init(32)
+SHAPE = (16, 28, 28, 32)
+MASK = normal(0, *SHAPE[:-1], 1) > 0
+VARIANTS = {
+    "plain": {},
+    "masked": {"mask": MASK},
+    "ghost": {"group_size": 4},
+    "renorm": {"renorm": jax_bn.Renorm()},
+    "inference": {"training": False},
+}
+
+
+def compiled_step(shape, dtype=jnp.float32, **options):
+    def step(x, params, g):
+        y, pullback, state = jax.vjp(
+            lambda *a: function(*a, STATE, **options), x, params, has_aux=True
+        )
+        return y, state, pullback(g)
+
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    return jax.jit(step).lower(x, PARAMS, x)
+
+
+@each_interface
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_backward_pass_keeps_only_x_and_vectors(bn, dtype, variant):
+    def pullback(x):
+        return jax.vjp(lambda x, p: bn(x, p, STATE, **VARIANTS[variant])[0], x, PARAMS)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(pullback, jax.ShapeDtypeStruct(SHAPE, dtype)))
+    large = [(v.size, v.dtype) for v in kept if v.size > 4 * 32 and v.dtype != bool]
+    assert large == [(np.prod(SHAPE), dtype)]
+    assert sum(v.size for v in kept if v.dtype == bool) < 1.1 * MASK.size
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "variant"),
+    [
+        *((SHAPE, jnp.float32, variant) for variant in VARIANTS),
+        (SHAPE, jnp.bfloat16, "plain"),
+        ((10007, 32), jnp.float32, "plain"),
+        ((2560, 56, 56, 32), jnp.float32, "plain"),
+    ],
+)
+def test_no_temporary_is_as_large_as_an_activation(cpu_form, shape, dtype, variant):
+    if not cpu_form:
+        pytest.skip("pins the CPU's form")
+    memory = compiled_step(shape, dtype, **VARIANTS[variant]).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.35 * np.prod(shape) * 4
+
+
+def test_the_form_under_test_is_the_one_that_runs(cpu_form):
+    assert ("reducer(" in compiled_step(SHAPE).as_text()) == cpu_form
+
+
+def test_a_deep_gradient_gains_little_memory(cpu_form):
+    if not cpu_form:
+        pytest.skip("pins the CPU's form")
+    x = jax.ShapeDtypeStruct(SHAPE, jnp.float32)
+
+    def activations(*norm):
+        layers = [
+            (nn.Conv(32, (3, 3), use_bias=False), *(n(False) for n in norm), nn.relu)
+            for _ in range(8)
+        ]
+        model = nn.Sequential([layer for stage in layers for layer in stage])
+        gradient = jax.grad(lambda v, x: (model.apply(v, x, mutable=["batch_stats"])[0] ** 2).sum())
+        lowered = jax.jit(gradient).lower(jax.eval_shape(model.init, jax.random.key(0), x), x)
+        return lowered.compile().memory_analysis().temp_size_in_bytes / (4 * x.size)
+
+    assert activations(BatchNorm) - activations() <= 1.5
+
+
+@each_interface
+def test_new_numbers_do_not_retrace(bn, monkeypatch):
+    traces, train = [], _core.train
+    monkeypatch.setattr(_core, "train", lambda *a, **k: traces.append(1) or train(*a, **k))
+    jax.clear_caches()
+    state = STATE
+    for momentum, epsilon in [(0.9, 1e-5), (0.5, 1e-3), (0, 0.1)]:
+        _, state = bn(normal(0, 4, 32), PARAMS, state, momentum=momentum, epsilon=epsilon)
+    assert len(traces) == 1
