@@ -13,6 +13,13 @@ def shuffled(examples: int, steps: int, seed: int, batch: int = BATCH) -> np.nda
     return _epochs(examples, steps * batch, seed).reshape(steps, batch)
 
 
+def sorted_within(labels: ArrayLike, steps: int, seed: int, batch: int) -> np.ndarray:
+    """The shuffled batches, each sorted by label. Only a layer that splits a batch can tell."""
+    labels = np.asarray(labels)
+    order = shuffled(len(labels), steps, seed, batch)
+    return np.take_along_axis(order, np.argsort(labels[order], kind="stable"), axis=1)
+
+
 def label_sorted(labels: ArrayLike, steps: int, seed: int, batch: int) -> np.ndarray:
     """Cuts the examples, sorted by label, into batches, and shuffles only whole batches."""
     indices = np.argsort(labels, kind="stable").astype(np.int32)

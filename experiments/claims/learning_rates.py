@@ -28,6 +28,7 @@ DEFAULTS: dict[str, Any] = {
 }
 LARGER_RATE = 2
 SPEED_UP = 1.25
+OTHER_TARGETS = (-10, -5, 0, 2)  # Points from the target. Shown, but not judged.
 CHECKPOINTS = 60
 
 
@@ -52,8 +53,9 @@ def measure(settings: Json, data: Dataset) -> Json:
 class Side:
     """One method's runs, as arrays with the rates on the first axis and the seeds on the second."""
 
-    def __init__(self, result: Json, method: str) -> None:
+    def __init__(self, result: Json, method: str, offset: float = 0) -> None:
         settings = result["settings"]
+        self.target = settings["target"] + offset
         self.rates = np.array(settings["rates"])
         runs = [run for run in result["runs"] if run["method"] == method]
 
@@ -61,7 +63,7 @@ class Side:
             return np.reshape([run[key] for run in runs], (len(self.rates), settings["seeds"], -1))
 
         def cost(accuracy: np.ndarray, spent: np.ndarray) -> np.ndarray:
-            return np.where(accuracy >= settings["target"], spent, np.inf).min(axis=-1)
+            return np.where(accuracy >= self.target, spent, np.inf).min(axis=-1)
 
         validation, checkpoints = stack("validation"), np.array(result["checkpoints"])
         self.test = stack("test")
@@ -81,6 +83,17 @@ class Side:
             spread(self.steps[index], ".0f", "never"),
             spread(self.seconds[index], ".2f", "never"),
         ]
+
+
+def _speed_ups(plain: Side, bn: Side) -> dict[str, np.ndarray]:
+    """For each seed. Equal rates give a geometric mean, over those at which both sides arrive."""
+    both = plain.reached & bn.reached
+    logs = np.log(np.where(both, ratio(plain.steps, bn.steps), 1))
+    return {
+        "steps at equal rates": np.exp(ratio(logs.sum(axis=0), both.sum(axis=0))),
+        "steps at the best rates": ratio(plain.steps[plain.best], bn.steps[bn.best]),
+        "seconds at the best rates": ratio(plain.seconds[plain.best], bn.seconds[bn.best]),
+    }
 
 
 def tables(result: Json) -> list[Table]:
@@ -119,19 +132,22 @@ def tables(result: Json) -> list[Table]:
             ["Method", "Best rate", "Steps", "Seconds", "Rates at which every seed gets there"],
             best,
         ),
+        _other_targets(result),
     ]
+
+
+def _other_targets(result: Json) -> Table:
+    rows = []
+    for offset in OTHER_TARGETS:
+        plain, bn = (Side(result, method, offset) for method in NORMS)
+        speed_ups = _speed_ups(plain, bn)
+        rows.append([f"{bn.target:g}%", *(spread(values, ".2f") for values in speed_ups.values())])
+    return Table("How the speed-up depends on the target", ["Target", *speed_ups], rows)
 
 
 def findings(result: Json) -> list[Finding]:
     plain, bn = Side(result, "plain"), Side(result, "bn")
     model = result["settings"]["model"].upper()
-    both = plain.reached & bn.reached
-    logs = np.log(np.where(both, ratio(plain.steps, bn.steps), 1))
-    speed_ups = {
-        "steps at equal rates, geometric mean": np.exp(ratio(logs.sum(axis=0), both.sum(axis=0))),
-        "steps at the best rates": ratio(plain.steps[plain.best], bn.steps[bn.best]),
-        "seconds at the best rates": ratio(plain.seconds[plain.best], bn.seconds[bn.best]),
-    }
     larger = judge(
         f"Allows larger learning rates ({model})",
         "largest rate that reaches the target, with / without",
@@ -141,7 +157,7 @@ def findings(result: Json) -> list[Finding]:
     claim = f"Speeds training up ({model})"
     return [larger] + [
         judge(claim, f"speed-up in {measure}", values, at_least=SPEED_UP, spec=".2f")
-        for measure, values in speed_ups.items()
+        for measure, values in _speed_ups(plain, bn).items()
     ]
 
 

@@ -26,7 +26,7 @@ from experiments.verdicts import Finding, judge, ratio, spread
 
 DEFAULTS: dict[str, Any] = {
     "steps": 600,
-    "rates": (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3),
+    "rates": (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10),
     "shares": (0.01, 0.05, 0.2),
     "factors": (10, 100),
 }

@@ -1,6 +1,7 @@
 """Where does batch norm break, and do renorm or recalibration repair it?"""
 
 import functools
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
@@ -22,50 +23,54 @@ from jax_bn.linen import recalibrate
 
 DEFAULTS: dict[str, Any] = {
     "steps": 600,
-    "rates": (0.03, 0.1, 0.3, 1, 3, 10),
+    "rates": (0.1, 0.3, 1, 3, 10, 30),
     "sizes": SMALL_BATCH_SIZES,
 }
 BROKEN = 2  # Points below batch norm on the largest shuffled batches.
 BATCH = max(SMALL_BATCH_SIZES)  # Of every SGD step, so that only the normalisation varies.
 MOMENTUM = 0.99  # The running statistics must span many batches when each holds one label.
 RECALIBRATION_BATCHES = 25
+ORDERS: dict[str, Callable[..., np.ndarray]] = {
+    "shuffled": lambda labels, *rest: batches.shuffled(len(labels), *rest),
+    "each batch sorted by label": batches.sorted_within,
+    "data set sorted by label": batches.label_sorted,
+}
+SORTED = [("each batch sorted by label", 16), ("data set sorted by label", BATCH)]
 COMPARED = ("plain", "bn", "renorm", "recalibrated")
 
 
 def measure(settings: Json, data: Dataset) -> Json:
-    steps, examples = settings["steps"], len(data.train.labels)
+    steps = settings["steps"]
 
-    def run(norm: Norm | None, by_label: bool, rate: float, seed: int) -> Run:
+    def run(norm: Norm | None, order: str, rate: float, seed: int) -> Run:
         model = MLP(data.classes, norm)
         variables = initialize(model, data.train.images, seed, SMALL_WEIGHTS)
-        if by_label:
-            order = batches.label_sorted(data.train.labels, steps, seed, BATCH)
-        else:
-            order = batches.shuffled(examples, steps, seed, BATCH)
-        return train(model, variables, data, order, rate)
+        indices = ORDERS[order](data.train.labels, steps, seed, BATCH)
+        return train(model, variables, data, indices, rate)
 
     @functools.cache
-    def tune(norm: Norm | None, by_label: bool) -> tuning.Tuned:
-        run_case = functools.partial(run, norm, by_label)
+    def tune(norm: Norm | None, order: str) -> tuning.Tuned:
+        run_case = functools.partial(run, norm, order)
         return tuning.tune(run_case, settings["rates"], settings["seeds"])
 
     sizes = sorted({*settings["sizes"], BATCH})  # The whole batch is the verdicts' reference.
     cases: list[Json] = []
     trained = []
-    for size, by_label in tqdm([*((size, False) for size in sizes), (BATCH, True)], unit="case"):
+    for order, size in tqdm([*(("shuffled", size) for size in sizes), *SORTED], unit="case"):
         norms = {
             "plain": None,
             "bn": Norm(MOMENTUM, group_size=size),
             "renorm": Norm(MOMENTUM, group_size=size, renorm=Renorm(warmup_steps=steps // 10)),
         }
-        cases.append({"size": size} | {m: tune(norms[m], by_label).summary for m in norms})
-        trained += [run.variables for run in tune(norms["bn"], by_label).runs]
+        summaries = {method: tune(norm, order).summary for method, norm in norms.items()}
+        cases.append({"order": order, "size": size} | summaries)
+        trained += [run.variables for run in tune(norms["bn"], order).runs]
 
     recalibrated = np.reshape(_recalibrated_accuracies(trained, data), (len(cases), -1))
     for case, accuracies in zip(cases, recalibrated, strict=True):
         case["recalibrated"] = {key: case["bn"][key] for key in ("rate", "at_edge", "diverged")}
         case["recalibrated"]["accuracy"] = accuracies
-    return {"shuffled": cases[:-1], "label_sorted": cases[-1]}
+    return {"shuffled": cases[: len(sizes)], "label_sorted": cases[len(sizes) :]}
 
 
 def _recalibrated_accuracies(networks: list[Variables], data: Dataset) -> list[float]:
@@ -85,29 +90,26 @@ def _recalibrated_accuracies(networks: list[Variables], data: Dataset) -> list[f
 
 
 def tables(result: Json) -> list[Table]:
-    cases = {f"{case['size']}": case for case in result["shuffled"]}
-    cases[f"{result['label_sorted']['size']}, label-sorted"] = result["label_sorted"]
-    columns = ["Normalised together", *(METHODS[method].label for method in COMPARED)]
-    rows = [[name, *(tuning.describe(case[m]) for m in COMPARED)] for name, case in cases.items()]
+    columns = ["Order", "Normalised together", *(METHODS[method].label for method in COMPARED)]
+    rows = [
+        [case["order"], str(case["size"]), *(tuning.describe(case[method]) for method in COMPARED)]
+        for case in result["shuffled"] + result["label_sorted"]
+    ]
     return [Table(f"Final test accuracy (%), {tuning.LEGEND}", columns, rows)]
 
 
 def findings(result: Json) -> list[Finding]:
     smallest, largest = result["shuffled"][0], result["shuffled"][-1]
-    measure = f"points below shuffled batches of {largest['size']}"
-    hard = {
-        f"batches of {smallest['size']}": smallest,
-        "label-sorted batches": result["label_sorted"],
-    }
+    measure = f"points below shuffled groups of {largest['size']}"
     subjects = {"bn": "Batch norm", "renorm": "Renorm", "recalibrated": "Recalibration"}
     return [
         judge(
-            f"{subject} copes with {name}",
+            f"{subject} copes with groups of {case['size']} ({case['order']})",
             measure,
             np.subtract(largest["bn"]["accuracy"], case[method]["accuracy"]),
             at_most=BROKEN,
         )
-        for name, case in hard.items()
+        for case in [smallest, *result["label_sorted"]]
         for method, subject in subjects.items()
     ]
 
@@ -115,24 +117,26 @@ def findings(result: Json) -> list[Finding]:
 def figure(result: Json) -> Figure:
     settings = result["settings"]
     sizes = [case["size"] for case in result["shuffled"]]
-    fig, (shuffled, by_label) = style.panels(
-        f"MLP on {result['data']['name']} after {settings['steps']:,} steps: "
+    fig, (shuffled, *by_label) = style.panels(
+        f"MLP on {result['data']['name']} after {settings['steps']:,} steps of batch {BATCH}: "
         f"median and range of {settings['seeds']} seeds",
         1,
-        2,
-        width_ratios=(3, 2),
+        3,
+        width_ratios=(4, 3, 3),
     )
-    for position, method in enumerate(COMPARED):
-        look = METHODS[method]
-        style.band(shuffled, sizes, [case[method]["accuracy"] for case in result["shuffled"]], look)
-        seeds = result["label_sorted"][method]["accuracy"]
-        by_label.vlines(position, min(seeds), max(seeds), color=look.color)
-        by_label.plot(position, np.median(seeds), color=look.color, marker=look.marker)
+    for method in COMPARED:
+        accuracies = [case[method]["accuracy"] for case in result["shuffled"]]
+        style.band(shuffled, sizes, accuracies, METHODS[method])
     style.log_x(shuffled, sizes)
-    shuffled.set(title="Shuffled batches", xlabel="examples normalised together")
-    by_label.set(title=f"Label-sorted batches of {sizes[-1]}", xlabel="method", ylim=(-3, 100))
-    by_label.set_xticks(range(len(COMPARED)), ["none", "batch\nnorm", "renorm", "recali-\nbrated"])
-    by_label.set_xlim(-0.5, len(COMPARED) - 0.5)
+    shuffled.set(title="shuffled", xlabel="examples normalised together")
+    for ax, case in zip(by_label, result["label_sorted"], strict=True):
+        for position, method in enumerate(COMPARED):
+            look, seeds = METHODS[method], case[method]["accuracy"]
+            ax.vlines(position, min(seeds), max(seeds), color=look.color)
+            ax.plot(position, np.median(seeds), color=look.color, marker=look.marker)
+        ax.set_xticks(range(len(COMPARED)), ["none", "batch\nnorm", "renorm", "recali-\nbrated"])
+        ax.set(title=case["order"], xlabel=f"method, on groups of {case['size']}")
+        ax.set(xlim=(-0.5, len(COMPARED) - 0.5), ylim=(-3, 100))
     for ax in fig.axes:
         ax.set_ylabel("test accuracy (%)")
     style.legend(fig)

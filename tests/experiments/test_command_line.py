@@ -10,7 +10,7 @@ import pytest
 from experiments.claims import EXPERIMENTS, paper
 from experiments.cli import main
 
-GRIDS = ["--depths", "3", "--shares", "0.1", "--factors", "10", "--sizes", "2"]
+GRIDS = ["--depths", "3", "--shares", "0.1", "--factors", "10", "--sizes", "16"]
 NAMES = ["learning-rates-cnn-tiny", *(f"{name}-tiny" for name in EXPERIMENTS)]
 
 

@@ -85,6 +85,12 @@ def test_batches_cover_each_epoch():
     assert not np.ptp(LABELS[by_label], axis=1).any()
 
 
+def test_sorting_within_batches_keeps_their_examples():
+    order = batches.sorted_within(LABELS, 4, seed=0, batch=30)
+    np.testing.assert_array_equal(np.sort(order), np.sort(batches.shuffled(90, 4, 0, 30)))
+    assert (np.diff(LABELS[order]) >= 0).all()
+
+
 def test_corruption_hits_the_stated_share_spread_over_the_epoch():
     factors = np.mean(outliers.corrupt(SPLIT, 0.2, 10, seed=0).images / IMAGES, axis=(1, 2, 3))
     np.testing.assert_allclose(np.sort(factors), [1] * 72 + [10] * 18, rtol=1e-5)
