@@ -1,7 +1,7 @@
 """One Markdown report with the figures, tables and verdicts of several results."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from experiments import options, output, verdicts
@@ -31,7 +31,7 @@ def markdown(results: Mapping[str, Json]) -> bytes:
 def rebuild(folder: Path) -> None:
     """Redraws the figures and the report from the results saved in `folder`."""
     results, files = {}, {}
-    for path in sorted(path for name in EXPERIMENTS for path in folder.glob(f"{name}*.json")):
+    for path in _saved(folder):
         try:
             result = results[path.stem] = json.loads(path.read_bytes())
             figure = EXPERIMENTS[result["experiment"]].figure(result)
@@ -42,3 +42,8 @@ def rebuild(folder: Path) -> None:
         raise InputError(f"{folder}: no results there; run an experiment first")
     output.write(folder, files | {FILE: markdown(results)})
     print(f"Wrote {folder / FILE} and its figures")
+
+
+def _saved(folder: Path) -> Iterator[Path]:
+    for name in EXPERIMENTS:
+        yield from sorted(folder.glob(f"{name}*.json"), key=lambda path: path.stem)

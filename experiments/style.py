@@ -36,6 +36,7 @@ def panels(title: str, rows: int, columns: int, **options: Any) -> tuple[Figure,
     for ax in figure.axes:
         ax.spines[["top", "right"]].set_visible(False)
         ax.grid(alpha=0.25)
+        ax.tick_params(labelsize=8.5)
     return figure, axes
 
 
@@ -43,8 +44,8 @@ def legend(figure: Figure) -> None:
     """One legend under the whole figure, with each label once."""
     lines: dict[str, Any] = {}
     for ax in figure.axes:
-        handles, labels = ax.get_legend_handles_labels()
-        lines.update(zip(labels, handles, strict=True))
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True):
+            lines.setdefault(label, handle)
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
 
 

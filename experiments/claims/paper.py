@@ -96,7 +96,7 @@ def findings(result: Json) -> list[Finding]:
 def figure(result: Json) -> Figure:
     fig, (accuracy, *inputs) = style.panels(
         f"Figure 1 of the paper on binarised {result['data']['name']}: "
-        f"accuracy of {result['settings']['seeds']} seeds, and one unit of the first",
+        f"(a) median and range of {result['settings']['seeds']} seeds, (b, c) one unit of seed 0",
         1,
         3,
     )
@@ -111,7 +111,10 @@ def figure(result: Json) -> Figure:
         ax.set(title=f"({letter}) {look.label}, rate {record['rate']:g}", xlabel="steps")
         ax.set_ylabel("input to a last-layer sigmoid\n(15th, 50th, 85th percentile)")
     best = max(np.max(record["curves"]) for record in result["methods"].values())
-    accuracy.set(title="(a) median and range", xlabel="steps", ylabel="test accuracy (%)")
+    accuracy.set(title="(a) test accuracy", xlabel="steps", ylabel="test accuracy (%)")
     accuracy.set_ylim(best - 12, best + 1)
+    for ax in fig.axes:
+        ax.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
+        ax.xaxis.set_major_formatter("{x:,.0f}")
     style.legend(fig)
     return fig
