@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_bn import _ghost
 from jax_bn._devices import Shards
-from jax_bn._primitives import recomputed, scale_shift
+from jax_bn._primitives import recomputed, scale_shift, settle
 from jax_bn._statistics import Statistics, measure, pool_along, widen
 from jax_bn._types import Axes, Params, Renorm, State
 
@@ -94,6 +94,7 @@ def _apply(
     x: Array, pivot: Array, scale: Array, shift: Array, mask: Array | None, axes: Axes
 ) -> Array:
     """`(x - pivot) * scale + shift`. Centring first keeps a large mean from swamping the rest."""
+    pivot, scale, shift = settle(pivot, scale, shift, over=x.shape)
     centred = widen(x) - pivot
     if mask is not None:  # NaN or inf in the padding would spoil gradients, even times zero.
         centred = jnp.where(mask | jnp.isfinite(centred), centred, 0)

@@ -1,12 +1,12 @@
-"""The two operations that touch a whole activation, as JAX primitives.
+"""The operations that touch a whole activation, with their derivative and batching rules.
 
 Batch norm reads its input to take sums, and again to scale and shift it. Each is the transpose of
 the other, so the backward pass is made of the same two. JAX's own rules would split a pair of sums
-into two passes over memory; these keep it whole under every transformation, and leave the way
-to add it up until lowering, when the platform and the devices are known.
+into two passes over memory. As primitives they stay whole under every transformation, and how to
+add them up is left until lowering, when the platform and the devices are known.
 
-Everything else, collectives included, is ordinary JAX on per-feature vectors, which here keep
-their reduced axes at size 1.
+Everything else, collectives included, is ordinary JAX on per-feature vectors, which keep their
+reduced axes at size 1.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -25,6 +25,7 @@ from jax_bn import _tuning
 from jax_bn._types import Axes
 
 T = TypeVar("T")
+Dims = Sequence[int | None]
 
 _KEPT = "batch_norm_vector"
 _SAVE_KEPT = jax.checkpoint_policies.save_only_these_names(_KEPT)
@@ -42,6 +43,11 @@ def scale_shift(x: Array, scale: Array, shift: Array, *, axes: Axes) -> Array:
     return _scale_shift_p.bind(x + zero, scale + zero, shift + zero, axes=axes)
 
 
+def settle(*vectors: Array, over: Sequence[int]) -> Sequence[Array]:
+    """The identity, for vectors that are about to be broadcast to the shape `over`."""
+    return _settle_p.bind(*vectors) if _tuning.is_large(over) else vectors
+
+
 def recomputed(f: Callable[..., T]) -> Callable[..., T]:
     """Makes the backward pass of `f` store only its inputs and the vectors marked with `keep`.
 
@@ -53,14 +59,30 @@ def recomputed(f: Callable[..., T]) -> Callable[..., T]:
 def keep(vector: Array) -> Array:
     """Marks a vector that took a pass over the data, or a collective, to make."""
     if jnp.iscomplexobj(vector):  # `jax.checkpoint` can store only real intermediates.
-        return jax.lax.complex(keep(vector.real), keep(vector.imag))
+        return lax.complex(keep(vector.real), keep(vector.imag))
     return checkpoint_name(vector, _KEPT)
 
 
-def _batch_first(args: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
-    return [
-        x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)
-    ]
+def _lower_through(primitive: Primitive, f: Callable[..., Sequence[Array]]) -> None:
+    """Lowers `primitive` through `f`, telling it the platform and if arrays are whole."""
+
+    def lower(ctx: mlir.LoweringRuleContext, *args: Any, cpu: bool, **params: Any) -> Any:
+        devices = ctx.module_context.axis_context
+        if isinstance(devices, mlir.SPMDAxisContext):
+            whole = devices.manual_axes == set(devices.mesh.axis_names)
+        else:
+            whole = devices.num_devices == 1
+        return mlir.lower_fun(partial(f, cpu=cpu, whole=whole))(ctx, *args, **params)
+
+    primitive.multiple_results = True
+    primitive.def_impl(partial(f, cpu=False, whole=False))
+    mlir.register_lowering(primitive, partial(lower, cpu=False))
+    mlir.register_lowering(primitive, partial(lower, cpu=True), platform="cpu")
+
+
+def _batch_first(args: Sequence[Array], dims: Dims) -> list[Array]:
+    pairs = zip(args, dims, strict=True)
+    return [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
 
 
 def _sums_type(*terms: ShapedArray, axes: Axes, estimate: bool) -> list[ShapedArray]:
@@ -75,38 +97,27 @@ def _sums_jvp(terms: Sequence[Array], dots: Sequence[Any], **params: Any) -> Any
 
 
 def _sums_transpose(cotangents: Sequence[Any], *terms: Any, axes: Axes, estimate: bool) -> Any:
-    def spread(g: Any, x: ShapedArray) -> Array:
-        g = ad.instantiate_zeros(g)
-        return jax.lax.broadcast_in_dim(g, x.shape, range(x.ndim), out_sharding=x.sharding)
+    x = next(term.aval for term in terms if ad.is_undefined_primal(term))
+    vectors = settle(*map(ad.instantiate_zeros, cotangents), over=x.shape)
+    return [
+        lax.broadcast_in_dim(g, x.shape, range(x.ndim), out_sharding=x.sharding)
+        if ad.is_undefined_primal(term)
+        else None
+        for g, term in zip(vectors, terms, strict=True)
+    ]
 
-    pairs = zip(cotangents, terms, strict=True)
-    return [spread(g, x.aval) if ad.is_undefined_primal(x) else None for g, x in pairs]
 
-
-def _sums_batch(args: Sequence[Array], dims: Sequence[int | None], *, axes: Axes, **kw: Any) -> Any:
+def _sums_batch(args: Sequence[Array], dims: Dims, *, axes: Axes, estimate: bool) -> Any:
     terms = jnp.broadcast_arrays(*_batch_first(args, dims))
-    return sums(*terms, axes=tuple(a + 1 for a in axes), **kw), [0] * len(terms)
-
-
-def _sums_lowering(ctx: mlir.LoweringRuleContext, *terms: Any, cpu: bool, **params: Any) -> Any:
-    devices = ctx.module_context.axis_context
-    if isinstance(devices, mlir.SPMDAxisContext):
-        whole = devices.manual_axes == set(devices.mesh.axis_names)
-    else:
-        whole = devices.num_devices == 1
-    add_up = partial(_tuning.sums, cpu=cpu, whole=whole)
-    return mlir.lower_fun(add_up, multiple_results=True)(ctx, *terms, **params)
+    return sums(*terms, axes=tuple(a + 1 for a in axes), estimate=estimate), [0] * len(terms)
 
 
 _sums_p = Primitive("batch_norm_sums")
-_sums_p.multiple_results = True
-_sums_p.def_impl(partial(_tuning.sums, cpu=False, whole=False))
 _sums_p.def_abstract_eval(_sums_type)
 ad.primitive_jvps[_sums_p] = _sums_jvp
 ad.primitive_transposes[_sums_p] = _sums_transpose
 batching.primitive_batchers[_sums_p] = _sums_batch
-mlir.register_lowering(_sums_p, partial(_sums_lowering, cpu=False))
-mlir.register_lowering(_sums_p, partial(_sums_lowering, cpu=True), platform="cpu")
+_lower_through(_sums_p, _tuning.sums)
 
 
 def _scale_shift(x: Array, scale: Array, shift: Array, *, axes: Axes) -> Array:
@@ -127,13 +138,13 @@ def _scale_shift_transpose(g: Any, x: Any, scale: Any, shift: Any, *, axes: Axes
     g = ad.instantiate_zeros(g)
     if ad.is_undefined_primal(x):
         grads = g * scale, None, *sums(g, axes=axes)
-    else:
+    else:  # The pair of sums that the whole backward pass rests on.
         grads = None, *sums(g * x, g, axes=axes)
     inputs = zip(grads, (x, scale, shift), strict=True)
     return [grad if ad.is_undefined_primal(arg) else None for grad, arg in inputs]
 
 
-def _scale_shift_batch(args: Sequence[Array], dims: Sequence[int | None], *, axes: Axes) -> Any:
+def _scale_shift_batch(args: Sequence[Array], dims: Dims, *, axes: Axes) -> Any:
     return scale_shift(*_batch_first(args, dims), axes=tuple(a + 1 for a in axes)), 0
 
 
@@ -144,3 +155,10 @@ ad.primitive_jvps[_scale_shift_p] = _scale_shift_jvp
 ad.primitive_transposes[_scale_shift_p] = _scale_shift_transpose
 batching.primitive_batchers[_scale_shift_p] = _scale_shift_batch
 mlir.register_lowering(_scale_shift_p, mlir.lower_fun(_scale_shift, multiple_results=False))
+
+_settle_p = Primitive("batch_norm_settle")
+_settle_p.def_abstract_eval(lambda *vectors: vectors)
+ad.primitive_jvps[_settle_p] = lambda vectors, dots: (_settle_p.bind(*vectors), dots)
+ad.primitive_transposes[_settle_p] = lambda cotangents, *vectors: cotangents
+batching.primitive_batchers[_settle_p] = lambda vectors, dims: (_settle_p.bind(*vectors), dims)
+_lower_through(_settle_p, _tuning.settle)

@@ -1,7 +1,10 @@
+import functools
+
 import jax
 import pytest
 
 from jax_bn import _tuning
+from jax_bn._primitives import _lower_through, _settle_p, _sums_p
 
 pytest.register_assert_rewrite("oracle")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -17,8 +20,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--accelerator-form"):
-        sums = _tuning.sums
-        _tuning.sums = lambda *terms, **options: sums(*terms, **options | {"cpu": False})
+        # The CPU's lowering rules become the ones that every other platform gets.
+        for primitive, f in [(_sums_p, _tuning.sums), (_settle_p, _tuning.settle)]:
+            _lower_through(primitive, functools.partial(_not_for_cpu, f))
+
+
+def _not_for_cpu(f, *args, **options):
+    return f(*args, **options | {"cpu": False})
 
 
 def pytest_runtest_setup(item):

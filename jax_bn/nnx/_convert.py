@@ -30,6 +30,7 @@ def convert(model: Any, **options: Any) -> None:
             `debias`, `frozen`, `use_running_average`, `momentum`, `epsilon`, `dtype`, `axis_name`
             and `axis_index_groups`.
 
+    >>> from flax import nnx
     >>> from jax_bn.nnx import BatchNorm, convert
     >>> model = nnx.Sequential(nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
     >>> convert(model, frozen=True)

@@ -31,6 +31,7 @@ class BatchNorm(nnx.BatchNorm):
         debias: Whether to remove the running statistics' pull toward their initial values.
         frozen: Whether to use the stored statistics, and leave them alone, in every mode.
 
+    >>> from flax import nnx
     >>> from jax_bn.nnx import BatchNorm
     >>> layer = BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
     >>> print(layer(jnp.array([[9.0], [11.0]])).ravel().round(3), layer.mean[...])

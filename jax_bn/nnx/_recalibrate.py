@@ -28,6 +28,7 @@ def recalibrate(
         forward: `forward(model, batch)` runs the model that it is given; by default, it is
             `model(batch)`. It is compiled once for each batch shape.
 
+    >>> from flax import nnx
     >>> from jax_bn.nnx import BatchNorm, recalibrate
     >>> model = BatchNorm(1, rngs=nnx.Rngs(0))
     >>> recalibrate(model, jnp.array([[[0.0], [2.0]], [[10.0], [12.0]]]))

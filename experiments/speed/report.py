@@ -1,0 +1,113 @@
+"""The benchmark's tables and figure, from its JSON."""
+
+import statistics
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from experiments import style
+from experiments.output import Json, Table
+
+PEERS = {
+    "flax": "Flax",
+    "flax stable": "Flax, stable",
+    "torch": "PyTorch",
+    "plain": "our plain layer",
+}
+LARGE = (1e6, 1e8)
+
+
+def speed_ups(rows: list[Json], peer: str) -> list[float]:
+    return [
+        row["seconds"][peer] / row["seconds"]["jax_bn"] for row in rows if peer in row["seconds"]
+    ]
+
+
+def _columns(rows: list[Json]) -> list[str]:
+    """Geometric means: the speed-up over each peer, then our time in copies."""
+    cells = [speed_ups(rows, peer) for peer in PEERS] + [[1 / s for s in speed_ups(rows, "copy")]]
+    return [f"{statistics.geometric_mean(cell):.2f}" if cell else "" for cell in cells]
+
+
+def _main(result: Json) -> list[Json]:
+    return [row for row in result["cases"] if row["interface"] == "linen" and not row["eager"]]
+
+
+def tables(result: Json) -> Iterator[Table]:
+    heads = [*PEERS.values(), "copies"]
+    yield Table(
+        "Every case: our time, and how many times faster than each peer",
+        ["shape", "MB", "mode", "through", "ms", *heads],
+        [
+            [
+                row["shape"],
+                f"{row['bytes'] / 1e6:.2f}",
+                row["mode"],
+                row["interface"] + ", eager" * row["eager"],
+                f"{row['seconds']['jax_bn'] * 1e3:.3f}",
+                *_columns([row]),
+            ]
+            for row in result["cases"]
+        ],
+    )
+
+    summary = []
+    for label, drawn in [("", False), (", drawn shapes", True)]:
+        for mode in dict.fromkeys(row["mode"] for row in result["cases"]):
+            rows = [row for row in _main(result) if (row["mode"], row["drawn"]) == (mode, drawn)]
+            if large := [row for row in rows if LARGE[0] <= row["bytes"] <= LARGE[1]]:
+                worst = min(speed_ups(rows, "flax") or speed_ups(rows, "plain"))
+                summary.append([mode + label, str(len(large)), *_columns(large), f"{worst:.2f}"])
+    yield Table(
+        "Geometric means over arrays of 1 to 100 MB, through jitted Linen, and the worst of any size",
+        ["mode", "shapes", *heads, "worst"],
+        summary,
+    )
+
+    if "network" in result:
+        yield Table(
+            "A training step of a small ResNet",
+            ["batch norm", "step, ms", "trace, s", "compile, s", "temporaries, MB"],
+            [
+                [
+                    name,
+                    f"{row['step'] * 1e3:.1f}",
+                    f"{row['trace']:.2f}",
+                    f"{row['compile']:.2f}",
+                    f"{row['temporary_bytes'] / 1e6:.0f}",
+                ]
+                for name, row in result["network"].items()
+            ],
+        )
+        rows_ = [[name, f"{seconds * 1e3:.1f}"] for name, seconds in result["tools"].items()]
+        yield Table("Tools, on the whole ResNet", ["tool", "ms"], rows_)
+
+
+def figure(result: Json) -> Figure:
+    rows = _main(result)
+    modes = list(dict.fromkeys(row["mode"] for row in rows))
+    title = f"How many times faster jax_bn is, on {result['device']} (hollow: drawn shapes)"
+    fig, _ = style.panels(title, -(-len(modes) // 3), min(len(modes), 3), sharex=True, sharey=True)
+    looks = {
+        "flax": (style.VERMILION, "s"),
+        "torch": (style.GREEN, "^"),
+        "plain": (style.BLUE, "o"),
+    }
+    for ax, mode in zip(fig.axes, modes, strict=False):
+        for peer, (color, marker) in looks.items():
+            shown = [row for row in rows if row["mode"] == mode and peer in row["seconds"]]
+            if shown:
+                fill = ["none" if row["drawn"] else color for row in shown]
+                points = [row["bytes"] / 1e6 for row in shown], speed_ups(shown, peer)
+                ax.scatter(
+                    *points, 18, marker=marker, fc=fill, ec=color, label=f"than {PEERS[peer]}"
+                )
+        ax.axhline(1, color=style.GREY, linewidth=1)
+        ax.set(title=mode, xscale="log", yscale="log", xlabel="array, MB", ylabel="speed-up")
+        ax.set_yticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"])
+        ax.set_yticks([], minor=True)
+        ax.label_outer()
+    for ax in fig.axes[len(modes) :]:
+        ax.remove()
+    style.legend(fig)
+    return fig

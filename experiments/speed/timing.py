@@ -1,0 +1,37 @@
+"""The clock. Contenders take turns, so that a slow spell of the machine falls on all of them."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+ROUNDS = 5
+
+#: Runs a contender for about that many seconds, and returns the time of each call.
+Sampler = Callable[[float], list[float]]
+
+
+def sample(call: Callable[[], Any], seconds: float) -> list[float]:
+    call()  # The contender before this one has evicted its data from the caches.
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def sampler(f: Callable[..., Any], *args: Any) -> Sampler:
+    return functools.partial(sample, lambda: jax.block_until_ready(f(*args)))
+
+
+def medians(samplers: Mapping[str, Sampler], seconds: float) -> dict[str, float]:
+    """The median time of a call for each contender, which runs for about `seconds` in all."""
+    rounds = [
+        {name: statistics.median(run(seconds / ROUNDS)) for name, run in samplers.items()}
+        for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(each[name] for each in rounds) for name in samplers}
