@@ -9,6 +9,7 @@ from typing import NoReturn
 from experiments import options, report, runner
 from experiments.claims import EXPERIMENTS
 from experiments.errors import InputError
+from experiments.speed import command as speed
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +44,8 @@ def build_parser() -> argparse.ArgumentParser:
     every = command("all", summary, lambda args: runner.run_all(vars(args), args.out))
     names = (name for module in EXPERIMENTS.values() for name in module.DEFAULTS if name != "model")
     options.add(every, runner.COMMON | dict.fromkeys(names, "each experiment's own"))
+
+    speed.add_arguments(command("speed", speed.__doc__, speed.run))
 
     summary = "Rebuilds the figures and the report from saved results, without training."
     command("report", summary, lambda args: report.rebuild(args.out))

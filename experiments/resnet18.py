@@ -7,13 +7,15 @@ downloaded once from Hugging Face. PyTorch is not needed.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import matplotlib.cbook
 import matplotlib.image
 import numpy as np
 from flax import nnx
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
 
 import jax_bn
 from jax_bn.nnx import BatchNorm, recalibrate
@@ -41,7 +43,8 @@ class ConvNorm(nnx.Module):
         x = jax.lax.conv_general_dilated(
             x, self.kernel[...], (self.stride,) * 2, padding, dimension_numbers=layout
         )
-        return x + self.bias if self.norm is None else self.norm(x)
+        x = x if self.bias is None else x + self.bias[...]
+        return x if self.norm is None else self.norm(x)
 
     def fold(self) -> None:
         norm = self.norm
@@ -79,9 +82,6 @@ class ResNet18(nnx.Module):
 
 
 def download() -> Weights:
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-
     return load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
 
@@ -96,10 +96,12 @@ def folded(model: ResNet18) -> ResNet18:
 
 def crops(count: int, seed: int) -> np.ndarray:
     """Random 224-pixel crops of Matplotlib's sample photograph, scaled as for ImageNet."""
-    with matplotlib.cbook.get_sample_data("grace_hopper.jpg") as file:
-        photo = matplotlib.image.imread(file)[::2, ::2] / 255
+    path = Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg")
+    photo = matplotlib.image.imread(path)[::2, ::2] / 255
     photo = ((photo - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)
-    corners = np.random.default_rng(seed).integers(np.subtract(photo.shape[:2], 224), size=(count, 2))
+    corners = np.random.default_rng(seed).integers(
+        np.subtract(photo.shape[:2], 224), size=(count, 2)
+    )
     return np.stack([photo[top : top + 224, left : left + 224] for top, left in corners])
 
 

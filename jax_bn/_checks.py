@@ -17,19 +17,21 @@ from jax_bn._types import Axes, Axis, Renorm, State
 
 def as_axes(axis: Axis) -> Axes:
     try:
-        return tuple(map(operator.index, axis if isinstance(axis, Sequence) else (axis,)))
+        return tuple(map(operator.index, (axis,) if hasattr(axis, "__index__") else axis))
     except TypeError:
         raise TypeError(f"axis is {axis!r}; expected an integer or a sequence of them.") from None
 
 
-def in_range(name: str, value: Any, low: float, high: float = math.inf) -> Any:
+def in_range(name: str, value: Any, low: float, high: float = math.inf) -> None:
     """Checks a scalar, as far as it is known: a traced one shows only its shape."""
-    if value is None or getattr(value, "ndim", 0) or isinstance(value, str | Sequence):
-        raise TypeError(f"{name} is {value!r}; expected a scalar.")
-    if not isinstance(value, Tracer) and not low <= value <= high:
+    if not isinstance(value, int | float):
+        if getattr(value, "ndim", None) != 0:
+            raise TypeError(f"{name} is {value!r}; expected a scalar.")
+        if isinstance(value, Tracer):
+            return
+    if not low <= value <= high:
         expected = f"at least {low}" if high == math.inf else f"a value in [{low}, {high}]"
         raise ValueError(f"{name} is {value}; expected {expected}.")
-    return value
 
 
 def integer(name: str, value: Any, low: int) -> int:

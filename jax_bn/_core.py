@@ -45,13 +45,15 @@ def train(
                 lambda v: v[None]
             )
 
-        scale, bias = _broadcastable(params, axes)
-        if renorm is not None:
-            r, d = _renorm_corrections(batch, state, axes, renorm, epsilon)
-            scale, bias = scale * r, bias + scale * d
         var = jnp.where(batch.count > 0, batch.var, 1)  # An empty batch passes through.
-        scale = scale * lax.rsqrt(var + epsilon)
-        return _apply(x, batch.pivot, scale, bias - scale * batch.offset, mask, within), whole
+        r, d = (1, 0) if renorm is None else _corrections(batch, state, axes, renorm, epsilon)
+        gain = r * lax.rsqrt(var + epsilon)
+
+        # y = scale * (gain * (x - mean) + d) + bias, with mean = pivot + offset.
+        scale, bias = _broadcastable(params, axes)
+        shift = scale * (d - gain * batch.offset) + bias
+        pivot, gain, shift = settle(batch.pivot, gain, shift, over=x.shape)
+        return _apply(x, pivot, scale * gain, shift, mask, within), whole
 
     y, whole = forward(x, params)
     return y.reshape(shape), whole.map(lambda v: jnp.squeeze(v, axes))
@@ -94,7 +96,6 @@ def _apply(
     x: Array, pivot: Array, scale: Array, shift: Array, mask: Array | None, axes: Axes
 ) -> Array:
     """`(x - pivot) * scale + shift`. Centring first keeps a large mean from swamping the rest."""
-    pivot, scale, shift = settle(pivot, scale, shift, over=x.shape)
     centred = widen(x) - pivot
     if mask is not None:  # NaN or inf in the padding would spoil gradients, even times zero.
         centred = jnp.where(mask | jnp.isfinite(centred), centred, 0)
@@ -108,7 +109,7 @@ def _broadcastable(params: Params, axes: Axes) -> tuple[Array | float, Array | f
     return 1.0 if scale is None else scale, 0.0 if bias is None else bias
 
 
-def _renorm_corrections(
+def _corrections(
     batch: Statistics, state: State, axes: Axes, renorm: Renorm, epsilon: ArrayLike
 ) -> tuple[Array, Array]:
     """Ioffe's r and d, which turn the batch's normalisation into the running statistics' one."""

@@ -91,7 +91,9 @@ def _slab_sums(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
     even = n - n % slabs
 
     cut = (*shape[:axis], slabs, even // slabs, *shape[axis + 1 :])
-    added = _one_pass([lax.slice_in_dim(t, 0, even, axis=axis).reshape(cut) for t in terms], (axis,))
+    added = _one_pass(
+        [lax.slice_in_dim(t, 0, even, axis=axis).reshape(cut) for t in terms], (axis,)
+    )
     totals = [slab.sum(axes) for slab in added]
     if even < n:
         rest = _slab_sums([lax.slice_in_dim(t, even, n, axis=axis) for t in terms], axes)

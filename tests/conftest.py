@@ -40,6 +40,16 @@ def cpu_form(request):
     return jax.default_backend() == "cpu" and not request.config.getoption("--accelerator-form")
 
 
+@pytest.fixture(scope="module")
+def tuned_at_every_size():
+    """Gives small, quick inputs the form that large ones get."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_tuning, "_SMALL", 1)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

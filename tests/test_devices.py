@@ -15,7 +15,10 @@ from oracle import assert_close, assert_trees_close, column, normal
 import jax_bn
 from jax_bn import _devices
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
+    pytest.mark.usefixtures("tuned_at_every_size"),
+]
 
 X, G = normal(0, 16, 48, 4, mean=1e5), normal(1, 16, 48, 4)
 PARAMS, STATE = jax_bn.Params(*normal(2, 2, 4)), jax_bn.init(4)[1]

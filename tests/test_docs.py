@@ -30,7 +30,8 @@ def test_page(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -41,6 +42,8 @@ def test_docstrings(package):
     for name in module.__all__:
         assert re.search(rf"[`.]{name}\b", reference)
         names = {"jax": jax, "jnp": jnp, "np": np, "jax_bn": jax_bn}
-        for test in doctest.DocTestFinder(recurse=False).find(getattr(module, name), name, globs=names):
+        for test in doctest.DocTestFinder(recurse=False).find(
+            getattr(module, name), name, globs=names
+        ):
             runner.run(test)
     assert runner.tries > 0 and runner.failures == 0

@@ -10,6 +10,7 @@ from oracle import assert_close, assert_trees_close, normal
 
 import jax_bn
 
+pytestmark = pytest.mark.usefixtures("tuned_at_every_size")
 X, G = normal(0, 12, 5, 3, mean=1e3, std=2), normal(1, 12, 5, 3)
 PARAMS = jax_bn.Params(*normal(2, 2, 3))
 FRESH = jax_bn.init(3)[1]

@@ -14,6 +14,7 @@ from oracle import assert_close, assert_trees_close, normal
 
 import jax_bn
 
+pytestmark = pytest.mark.usefixtures("tuned_at_every_size")
 STATE = jax_bn.init(2)[1]
 MASK = np.array([0, 1, 1, 0, 1, 1], bool)[:, None]
 

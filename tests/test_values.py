@@ -11,6 +11,8 @@ from oracle import assert_close, assert_trees_close, normal
 
 import jax_bn
 
+pytestmark = pytest.mark.usefixtures("tuned_at_every_size")
+
 
 def check_against_oracle(x, axis=-1, mask=None, tol=1e-5):
     features = [x.shape[a] for a in sorted(a % x.ndim for a in np.atleast_1d(axis).astype(int))]

@@ -1,4 +1,4 @@
-"""PyTorch's batch norm (cuDNN on a GPU). Beside XLA's threads it slows, so it has its own process."""
+"""PyTorch's batch norm (cuDNN on a GPU). It has its own process: XLA's threads slow it."""
 
 import contextlib
 import functools

@@ -59,7 +59,7 @@ def tables(result: Json) -> Iterator[Table]:
                 worst = min(speed_ups(rows, "flax") or speed_ups(rows, "plain"))
                 summary.append([mode + label, str(len(large)), *_columns(large), f"{worst:.2f}"])
     yield Table(
-        "Geometric means over arrays of 1 to 100 MB, through jitted Linen, and the worst of any size",
+        "Through jitted Linen: geometric means over 1 to 100 MB, and the worst of any size",
         ["mode", "shapes", *heads, "worst"],
         summary,
     )
@@ -79,8 +79,8 @@ def tables(result: Json) -> Iterator[Table]:
                 for name, row in result["network"].items()
             ],
         )
-        rows_ = [[name, f"{seconds * 1e3:.1f}"] for name, seconds in result["tools"].items()]
-        yield Table("Tools, on the whole ResNet", ["tool", "ms"], rows_)
+        tools = [[name, f"{seconds * 1e3:.1f}"] for name, seconds in result["tools"].items()]
+        yield Table("Tools, on the whole ResNet", ["tool", "ms"], tools)
 
 
 def figure(result: Json) -> Figure:

@@ -1,5 +1,7 @@
 """The Linen layer."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -62,7 +64,9 @@ class BatchNorm(nn.BatchNorm):
         )
         axes, features = check.split_axes(x.shape, check.as_axes(self.axis))
 
-        mean = self.variable(STATS, "mean", lambda: able_to_hold(jnp.zeros(features, "f4"), x))
+        mean = self.variable(
+            STATS, "mean", lambda: able_to_hold(jnp.zeros(features, jnp.float32), x)
+        )
         var = self.variable(STATS, "var", jnp.ones, features, jnp.float32)
         count = None
         if _layer.has_count(self) and (training is not False or self.is_initializing()):
@@ -76,7 +80,7 @@ class BatchNorm(nn.BatchNorm):
             bias = self.param("bias", self.bias_init, features, self.param_dtype)
         params = Params(scale, bias)
         dtype = nn.dtypes.canonicalize_dtype(x, scale, bias, dtype=self.dtype)
-        inputs = {"training": training, "mask": mask, "dtype": dtype}
+        inputs: dict[str, Any] = {"training": training, "mask": mask, "dtype": dtype}
 
         if self.is_initializing():
             # The sample may be a lone example, from outside the mapped axis that training has.
@@ -88,7 +92,7 @@ class BatchNorm(nn.BatchNorm):
             ]
 
         if training is not False and self.has_variable(STATS, "tally"):
-            tally = self.variable(STATS, "tally")
+            tally: nn.Variable[Any] = self.variable(STATS, "tally")
             y, state, tally.value = _recalibration.call(
                 self, x, params, state, tally.value, **inputs
             )
@@ -96,6 +100,6 @@ class BatchNorm(nn.BatchNorm):
             y, state = _layer.call(self, x, params, state, **inputs)
         if training is not False:
             mean.value, var.value = state.mean, state.var
-            if count is not None:
+            if count is not None and state.count is not None:
                 count.value = state.count
         return y

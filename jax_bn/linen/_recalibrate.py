@@ -55,7 +55,7 @@ def recalibrate(
             )
         return stats | flatten_dict(result[-1][STATS])
 
-    new = _recalibration.stream(step, others, old | tallies, batches)
+    new: Flat = _recalibration.stream(step, others, old | tallies, batches)
     for path in layers:
         mean = (*path, "mean")
         if not new[*path, "tally"].count.any() and not jnp.array_equal(new[mean], old[mean], True):

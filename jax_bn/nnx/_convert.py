@@ -43,7 +43,7 @@ def convert(model: Any, **options: Any) -> None:
     for layer in batch_norm_layers(model):
         settings = options
         if not isinstance(layer, BatchNorm):
-            object.__setattr__(layer, "__class__", _converted(type(layer)))
+            object.__setattr__(layer, "__class__", _converted(layer.__class__))
             settings = _ADDED | options
         for name, value in settings.items():
             setattr(layer, name, value)

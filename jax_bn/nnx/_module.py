@@ -4,7 +4,6 @@ from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
@@ -118,16 +117,19 @@ class BatchNorm(nnx.BatchNorm):
             )
         training = not self.frozen and _layer.is_training(use_running_average)
 
-        x = x if isinstance(x, Array) else jnp.asarray(x)
+        x = x if isinstance(x, Array) else jnp.asarray(x)  # An eager `asarray` is slow.
         count, tally = vars(self).get("count"), vars(self).get("tally")
-        state = State(self.mean[...], self.var[...], _value(count))
+        state = State(self.mean.get_value(), self.var.get_value(), _value(count))
         params = Params(_value(self.scale), _value(self.bias))
-        arrays = (x, state.mean, state.var, *params)
+        arrays: tuple[Any, ...] = (x, state.mean, state.var, *params)
         if self.promote_dtype is not dtypes.promote_dtype:  # The default would round to `dtype`.
-            arrays = x, _, _, scale, bias = self.promote_dtype(arrays, dtype=self.dtype)
-            arrays, params = (x, scale, bias), Params(scale, bias)
-        dtype = self.dtype or _result_type(*(a.dtype for a in arrays if a is not None))
-        inputs = {"training": training, "mask": mask, "dtype": dtype}
+            x, _, _, *affine = self.promote_dtype(arrays, dtype=self.dtype)
+            arrays, params = (x, *affine), Params(*affine)
+        dtype = self.dtype
+        if dtype is None:
+            found = {array.dtype for array in arrays if array is not None}
+            dtype = found.pop() if len(found) == 1 else jnp.result_type(*found)
+        inputs: dict[str, Any] = {"training": training, "mask": mask, "dtype": dtype}
 
         if training is not False and tally is not None:
             y, state, pooled = _recalibration.call(
@@ -148,12 +150,8 @@ def add_count(layer: BatchNorm) -> None:
     """Gives the layer a `count` variable, if its options need one and it has none."""
     if _layer.has_count(layer) and "count" not in vars(layer):
         count = _layer.first_count(layer, layer.mean[...], layer.var[...])
-        layer.count = nnx.BatchStat(count)
+        layer.count = nnx.BatchStat(count)  # type: ignore[attr-defined]
 
 
 def _value(variable: nnx.Variable | None) -> Array | None:
-    return None if variable is None else variable[...]
-
-
-def _result_type(*dtypes: Dtype) -> Dtype:
-    return dtypes[0] if len(set(dtypes)) == 1 else jax.dtypes.result_type(*dtypes)
+    return None if variable is None else variable.get_value()

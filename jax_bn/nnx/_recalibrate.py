@@ -40,10 +40,10 @@ def recalibrate(
     convert(copy, use_running_average=False)
     for layer in batch_norm_layers(copy):
         layer.tally = nnx.BatchStat(_recalibration.empty_tally(layer.mean[...]))
-    graph, stats, others = nnx.split(copy, nnx.BatchStat, ..., graph=True)
+    graph, stats, *others = nnx.split(copy, nnx.BatchStat, ..., graph=True)
 
     def step(others: Any, stats: Any, batch: Any) -> Any:
-        traced = nnx.merge(graph, stats, others, copy=True)
+        traced = nnx.merge(graph, stats, *others, copy=True)
         forward(traced, batch)
         return nnx.state(traced, nnx.BatchStat, graph=True)
 
