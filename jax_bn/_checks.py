@@ -64,8 +64,7 @@ def options(
         integer("group_size", group_size, 1)
     if renorm is None:
         return
-    if not isinstance(renorm, Renorm):
-        raise TypeError(f"renorm is {renorm!r}; expected a jax_bn.Renorm or None.")
+    record("renorm", renorm, Renorm)
     in_range("renorm.r_max", renorm.r_max, 1)
     in_range("renorm.d_max", renorm.d_max, 0)
     in_range("renorm.warmup_steps", renorm.warmup_steps, 0)
@@ -75,6 +74,11 @@ def needs_count(momentum: ArrayLike | None, debias: bool, renorm: Renorm | None 
     """Whether these options read `State.count`."""
     warmup = renorm.warmup_steps if isinstance(renorm, Renorm) else 0
     return bool(debias or momentum is None or isinstance(warmup, Tracer) or warmup > 0)
+
+
+def record(name: str, value: Any, cls: type) -> None:
+    if not isinstance(value, cls):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a jax_bn.{cls.__name__}.")
 
 
 def has_count(state: State, *options: Any) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_bn._primitives import keep
-from jax_bn._statistics import Statistics, pool, pool_along
+from jax_bn._statistics import Statistics, pool, pool_along, stack
 from jax_bn._types import AxisName, IndexGroups
 
 # Gathering every shard's statistics takes one collective, whose size grows with their number.
@@ -80,7 +80,7 @@ class Shards(NamedTuple):
 
     def gather(self, local: Statistics) -> Statistics:
         """Every shard's statistics, stacked along a new first axis, in one collective."""
-        packed = jnp.stack(local)
+        packed = stack(*local)
         if self.groups is None:  # A sum, unlike `all_gather`, is known to be replicated.
             slots = jnp.arange(self.size).reshape(-1, *[1] * packed.ndim)
             packed = lax.psum(jnp.where(slots == self.position, packed[None], 0), self.name)

@@ -41,6 +41,8 @@ def fold(
     [[3.]] [-1.]
     """
     check.options(epsilon=epsilon)
+    check.record("params", params, Params)
+    check.record("state", state, State)
     return _fold(check.as_axes(axis), kernel, bias, params, state, epsilon)
 
 

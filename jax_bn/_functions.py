@@ -88,6 +88,8 @@ def batch_norm(
     check.options(
         momentum=momentum, epsilon=epsilon, ddof=ddof, group_size=group_size, renorm=renorm
     )
+    check.record("params", params, Params)
+    check.record("state", state, State)
     training, axis, rate = check.mode(training), check.as_axes(axis), _rate(momentum)
     if training is False:
         return _jitted.infer(axis, x, params, state, epsilon, mask), state
@@ -134,6 +136,7 @@ def normalize(
     [-1.  1.]
     """
     check.options(epsilon=epsilon)
+    check.record("params", params, Params)
     return _jitted.normalize(check.as_axes(axis), x, params, mean, var, epsilon)
 
 
@@ -155,6 +158,8 @@ def update(
     [5.]
     """
     check.options(momentum=momentum, ddof=ddof)
+    check.record("state", state, State)
+    check.record("moments", moments, Moments)
     check.has_count(state, momentum, debias)
     return _jitted.update(debias, ddof, state, moments, _rate(momentum))
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jax_bn import _checks as check
 from jax_bn import _core
 from jax_bn._devices import Shards
-from jax_bn._running import able_to_hold, advance
+from jax_bn._running import advance
 from jax_bn._statistics import Statistics
 from jax_bn._types import Axes, Moments, Params, Renorm, State
 
@@ -86,12 +86,15 @@ def either(
     rate: ArrayLike | None,
     renorm: Renorm | None,
 ) -> tuple[Array, State]:
-    state = state._replace(mean=able_to_hold(state.mean, jnp.asarray(x)))
-    return lax.cond(
-        training,
-        lambda: train(options, x, params, state, epsilon, mask, rate, renorm),
-        lambda: (infer(options.axis, x, params, state, epsilon, mask), state),
-    )
+    def trained(state: State) -> tuple[Array, State]:
+        return train(options, x, params, state, epsilon, mask, rate, renorm)
+
+    def inferred(state: State) -> tuple[Array, State]:
+        return infer(options.axis, x, params, state, epsilon, mask), state
+
+    # Training may make the state complex, or different on each shard. The branches must agree.
+    state = jax.tree.map(lambda old, new: old + jnp.zeros_like(new), state, trained(state)[1])
+    return lax.cond(training, trained, inferred, state)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

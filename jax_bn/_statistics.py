@@ -5,10 +5,12 @@ be off by more than the spread. So values are measured from a pivot, a number ne
 `x - pivot` is small and exact, and the mean is carried in two parts, `pivot + offset`.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -27,7 +29,7 @@ class Statistics(NamedTuple):
 
     @classmethod
     def of(cls, moments: Moments) -> "Statistics":
-        count, mean, var = map(widen, moments)
+        count, mean, var = jnp.broadcast_arrays(*map(widen, moments))
         pivot = lax.stop_gradient(mean)
         return cls(count, pivot, mean - pivot, var)
 
@@ -90,8 +92,15 @@ def pool_along(parts: Statistics, axis: int) -> Statistics:
 
 def combine(a: Statistics, b: Statistics) -> Statistics:
     """The statistics of the union of two samples."""
-    fields = jnp.broadcast_arrays(*a, *b)
-    return pool_along(Statistics(*map(jnp.stack, zip(fields[:4], fields[4:], strict=True))), 0)
+    return pool_along(jax.tree.map(stack, a, b), 0)
+
+
+def stack(*arrays: Array) -> Array:
+    """`jnp.stack`, for arrays that may differ in dtype or sharding, as far as addition allows."""
+    index = jnp.arange(len(arrays)).reshape(-1, *[1] * arrays[0].ndim)
+    return functools.reduce(
+        jnp.add, (jnp.where(index == i, a[None], 0) for i, a in enumerate(arrays))
+    )
 
 
 def _from_sums(count: Array, pivot: Array, first: Array, second: Array) -> Statistics:

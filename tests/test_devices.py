@@ -233,3 +233,22 @@ def test_second_derivative_across_shards():
     specs = {"in_specs": (P(BOTH), P(), P(), P(BOTH)), "out_specs": (P(BOTH), P())}
     sharded = jax.shard_map(layer(function, axis_name=BOTH), mesh=mesh(), **specs)
     assert_close(curvature(sharded), curvature(layer(function)), 1e-4)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_traced_mode_with_a_state_for_each_shard(training):
+    def f(x, flag):
+        return function(x, PARAMS, STATE, training=flag, momentum=0.0)[1].mean
+
+    sharded = jax.shard_map(f, mesh=mesh(), in_specs=(P(BOTH), P()), out_specs=P(BOTH))
+    assert_close(jax.jit(sharded)(G, training), training * G.reshape(4, -1, 4).mean(1).ravel())
+
+
+def test_merge_of_differently_sharded_moments():
+    def moments(split):
+        sharding = jax.NamedSharding(mesh(AxisType.Explicit), SPLITS[split])
+        return jax_bn.moments(jax.device_put(G, sharding))
+
+    right = oracle.batch_norm(G)
+    merged = jax_bn.merge(moments("batch"), moments("features"))
+    assert_close(merged, [2 * right.count, right.mean, right.var])

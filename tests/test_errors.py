@@ -26,7 +26,7 @@ PARAMS, STATE = jax_bn.init(4)
         ({"mask": np.ones((1, 6, 5, 4))}, "does not broadcast"),
         ({"group_size": 4}, "group_size is 4; expected a divisor of the batch size, 6"),
         ({"group_size": 0}, "group_size is 0"),
-        ({"renorm": True}, "renorm is True; expected a jax_bn.Renorm"),
+        ({"renorm": True}, "renorm is a bool; expected a jax_bn.Renorm"),
         ({"renorm": jax_bn.Renorm(r_max=0.5)}, "renorm.r_max is 0.5; expected at least 1"),
         ({"renorm": jax_bn.Renorm(d_max=-1)}, "renorm.d_max is -1"),
         ({"axis_name": "batch"}, "axis_name 'batch' is not bound"),
@@ -49,6 +49,8 @@ def test_vmap_over_examples_needs_axis_name(bn):
     ("call", "message"),
     [
         (lambda: function(X, PARAMS, STATE, training=None), "training is None"),
+        (lambda: function(X, STATE, PARAMS), "params is a State; expected a jax_bn.Params"),
+        (lambda: function(X, PARAMS, STATE._asdict()), "state is a dict"),
         (lambda: function(X, jax_bn.init(1)[0], STATE), r"params.scale has shape \(1,\)"),
         (lambda: function(X, PARAMS, STATE._replace(count=None), debias=True), "count is None"),
         (lambda: function(X.T, PARAMS, STATE, axis=0, group_size=2), "feature axis"),

@@ -171,6 +171,10 @@ def test_the_mode_is_required_once():
             layer.init(KEY, X, call)
 
 
+def test_init_on_a_lone_example():
+    assert_trees_close(*(cls(False).init_with_output(KEY, X[0, 0, 0]) for cls in LAYERS))
+
+
 def test_init_needs_no_mapped_axis_and_no_whole_group():
     for layer, x in [
         (BatchNorm(False, axis_name="i"), X[0, 0, 0]),

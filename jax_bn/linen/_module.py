@@ -83,9 +83,9 @@ class BatchNorm(nn.BatchNorm):
         inputs: dict[str, Any] = {"training": training, "mask": mask, "dtype": dtype}
 
         if self.is_initializing():
-            # The sample may be a lone example, from outside the mapped axis that training has.
-            if not axes and self.axis_name is not None:
-                inputs["training"] = False
+            # The sample may be a lone example, or come from outside the mapped axis.
+            if not axes and training is not False:
+                inputs["training"], state = False, State(x, jnp.zeros(features), None)
             groups = self.group_size if axes and len(x) % (self.group_size or 1) == 0 else None
             return _layer.call(self, x, params, state, **inputs, axis_name=None, group_size=groups)[
                 0
