@@ -1,6 +1,14 @@
-"""Batch norm itself, on checked arguments: measure, normalise, scale and shift.
+"""Batch norm itself, on checked arguments. `axes` are the reduced axes.
 
-`axes` are the reduced axes.
+The paper's four lines are in `train`:
+
+    mean  = sum(x) / n
+    var   = sum((x - mean) ** 2) / n
+    x_hat = (x - mean) / sqrt(var + epsilon)
+    y     = scale * x_hat + bias
+
+`measure` does the first two. The other two are multiplied out, so that each element takes one
+subtraction and one multiply-add.
 """
 
 import jax
@@ -41,9 +49,8 @@ def train(
         else:
             runs = measure(widen(x), mask, within)
             batch = _ghost.of_groups(runs, x.shape[1], group_size, shards)
-            whole = _across(shards, pool_along(runs.map(lax.stop_gradient), 0)).map(
-                lambda v: v[None]
-            )
+            local = pool_along(runs.map(lax.stop_gradient), 0)
+            whole = _across(shards, local).map(lambda v: v[None])
 
         var = jnp.where(batch.count > 0, batch.var, 1)  # An empty batch passes through.
         r, d = (1, 0) if renorm is None else _corrections(batch, state, axes, renorm, epsilon)

@@ -57,6 +57,9 @@ def settle(*vectors: Array, cpu: bool, whole: bool) -> Sequence[Array]:
     On a CPU, XLA fuses the arithmetic behind a vector into the loop over the activation, and so
     repeats it for every element. It fuses no reduce into that loop, so here each vector becomes
     the sum of its two halves. (JAX 0.10 drops an `optimization_barrier` before it fuses.)
+
+    The learned scale is best left out: at 24 features, a loop without that one multiplication is
+    short enough to be unrolled and vectorised along the wrong axis, and takes three times as long.
     """
     if not (cpu and whole) or len({v.shape for v in vectors}) > 1:
         return vectors

@@ -82,7 +82,7 @@ def test_large_prime_and_high_rank(shape, axis, masked):
 def test_tens_of_millions_of_rows(masked):
     rows = 30_000_001
     mask = np.arange(rows)[:, None] >= 3_000_000 if masked else None
-    check_against_oracle(normal(0, rows, 1, mean=1000), mask=mask)
+    check_against_oracle(normal(0, rows, 1, mean=1e6), mask=mask)
 
 
 def test_sorted_rows():

@@ -1,5 +1,6 @@
 """The Linen layer."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
@@ -64,9 +65,8 @@ class BatchNorm(nn.BatchNorm):
         )
         axes, features = check.split_axes(x.shape, check.as_axes(self.axis))
 
-        mean = self.variable(
-            STATS, "mean", lambda: able_to_hold(jnp.zeros(features, jnp.float32), x)
-        )
+        zeros = functools.partial(jnp.zeros, features, jnp.float32)
+        mean = self.variable(STATS, "mean", lambda: able_to_hold(zeros(), x))
         var = self.variable(STATS, "var", jnp.ones, features, jnp.float32)
         count = None
         if _layer.has_count(self) and (training is not False or self.is_initializing()):
@@ -85,11 +85,10 @@ class BatchNorm(nn.BatchNorm):
         if self.is_initializing():
             # The sample may be a lone example, or come from outside the mapped axis.
             if not axes and training is not False:
-                inputs["training"], state = False, State(x, jnp.zeros(features), None)
-            groups = self.group_size if axes and len(x) % (self.group_size or 1) == 0 else None
-            return _layer.call(self, x, params, state, **inputs, axis_name=None, group_size=groups)[
-                0
-            ]
+                inputs["training"], state = False, State(x, zeros(), None)
+            if not axes or len(x) % (self.group_size or 1):
+                inputs["group_size"] = None
+            return _layer.call(self, x, params, state, **inputs, axis_name=None)[0]
 
         if training is not False and self.has_variable(STATS, "tally"):
             tally: nn.Variable[Any] = self.variable(STATS, "tally")
