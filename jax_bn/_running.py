@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_bn._devices import sharded_like
 from jax_bn._statistics import widen
@@ -29,12 +29,12 @@ def advance(
         return jnp.where(usable, moved, start).astype(value.dtype)
 
     count = None if old.count is None else old.count + usable.astype(old.count.dtype)
-    return State(move(able_to_hold(old.mean, mean), mean), move(old.var, var), count)
+    return State(move(able_to_hold(old.mean, mean.dtype), mean), move(old.var, var), count)
 
 
-def able_to_hold(mean: Array, x: Array) -> Array:
-    """Makes a real `mean` complex if `x` is, since it could not store the mean of `x` otherwise."""
-    if jnp.iscomplexobj(x) and not jnp.iscomplexobj(mean):
+def able_to_hold(mean: Array, dtype: DTypeLike) -> Array:
+    """Makes a real `mean` complex if `dtype` is, so that no imaginary part is lost."""
+    if jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(mean):
         return mean.astype(jnp.promote_types(mean.dtype, jnp.complex64))
     return mean
 

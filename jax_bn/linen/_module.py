@@ -66,7 +66,7 @@ class BatchNorm(nn.BatchNorm):
         axes, features = check.split_axes(x.shape, check.as_axes(self.axis))
 
         zeros = functools.partial(jnp.zeros, features, jnp.float32)
-        mean = self.variable(STATS, "mean", lambda: able_to_hold(zeros(), x))
+        mean = self.variable(STATS, "mean", lambda: able_to_hold(zeros(), x.dtype))
         var = self.variable(STATS, "var", jnp.ones, features, jnp.float32)
         count = None
         if _layer.has_count(self) and (training is not False or self.is_initializing()):

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_bn import _layer, _recalibration
+from jax_bn._running import able_to_hold
 from jax_bn._types import Params, Renorm, State
 
 _ZEROS, _ONES = nnx.initializers.zeros_init(), nnx.initializers.ones_init()
@@ -89,8 +90,8 @@ class BatchNorm(nnx.BatchNorm):
         self.renorm = renorm
         self.debias = debias
         self.frozen = frozen
-        if dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating):
-            self.mean.set_value(self.mean[...].astype(jnp.complex64))
+        if dtype is not None:
+            self.mean.set_value(able_to_hold(self.mean.get_value(), dtype))
         add_count(self)
 
     def __call__(
