@@ -3,7 +3,7 @@ import math
 import jax
 import pytest
 
-from jax_bn._xla import Form, forms, gpu, primitives
+from jax_bn._xla import Form, cpu, forms, gpu, primitives
 
 pytest.register_assert_rewrite("oracle")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -53,7 +53,8 @@ def cpu_form(request):
 def tuned_at_every_size():
     """Gives small, quick inputs the form that large ones get."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Form, "small", 1)
+        for form, size in [(Form, "small"), (cpu.Cpu, "small"), (cpu.Cpu, "medium")]:
+            patch.setattr(form, size, 1)
         jax.clear_caches()
         yield
     jax.clear_caches()

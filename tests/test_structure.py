@@ -79,10 +79,10 @@ def test_the_tuned_form_is_the_one_that_runs(cpu_form):
         assert reduces(lowered) == [slabs, ("2x1x1x1x32", 3), slabs, ("2x1x1x1x32", 2)]
     else:  # Short runs and then their sums.
         assert reduces(lowered) == [
-            *[("98x1x128x32", 2), ("98x1x32", 2), ("98x1x32", 4)],
-            *[("98x128x32", 2), ("98x32", 2)],
+            *[("392x1x32x32", 2), ("392x1x32", 2), ("392x1x32", 4)],
+            *[("392x32x32", 2), ("392x32", 2)],
         ]
-    sample = "1x28x28x32" if cpu_form else "98x8x32"  # The pivot reads a sixteenth.
+    sample = "784x32" if cpu_form else "392x2x32"  # The pivot reads a sixteenth.
     assert re.search(rf"stablehlo.slice.*-> tensor<{sample}xf32>", lowered.as_text())
 
 

@@ -96,7 +96,7 @@ def _forward(
     # does not swamp the rest.
     scale, bias = renorm.corrected(scale, bias, corrections)
     gain = scale * inverse_std
-    centred, _ = _without_bad_padding(x.astype(scale.dtype) - batch.pivot, mask)
+    centred, _ = _without_bad_padding(x.astype(scale.dtype) - batch.pivot, mask, training=True)
     y = centred * gain + (bias - gain * batch.offset)
 
     state = running.advance(options, state, whole.moments)
@@ -123,7 +123,7 @@ def _training_jvp(scope: Scope, axes: Axes, primals: Any, tangents: Any) -> tupl
         scale, _ = renorm.corrected(inputs.scale, inputs.bias, corrections)
         d_scale, d_bias = renorm.corrected(dots.scale, dots.bias, corrections)
         x, dx = inputs.x.astype(scale.dtype), dots.x.astype(scale.dtype)
-        centred, kept = _without_bad_padding(x - batch.pivot, mask)
+        centred, kept = _without_bad_padding(x - batch.pivot, mask, training=True)
         x_hat = (centred - batch.offset) * inverse_std
 
         # In this order, the transpose is the formula above and nothing more: see `_xla.primitives`.
@@ -150,7 +150,7 @@ def batch_norm_inference(
 ) -> Array:
     """Ordinary operations only, which exporters and other readers of a jaxpr can follow."""
     x, scale, bias, epsilon = inputs
-    centred, _ = _without_bad_padding(x.astype(mean.dtype) - mean, mask)
+    centred, _ = _without_bad_padding(x.astype(mean.dtype) - mean, mask, training=False)
     return centred * (scale * lax.rsqrt(var + epsilon)) + bias
 
 
@@ -164,7 +164,7 @@ def _inference_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Arra
         (x, scale, _, epsilon), mean, var = variables
         (dx, d_scale, d_bias, d_epsilon), d_mean, d_var = dots
         inverse_std = lax.rsqrt(var + epsilon)
-        centred, kept = _without_bad_padding(x.astype(mean.dtype) - mean, mask)
+        centred, kept = _without_bad_padding(x.astype(mean.dtype) - mean, mask, training=False)
         gain, d_std = scale * inverse_std, (d_var + d_epsilon) * inverse_std / 2
 
         slope, shift = (d_scale - gain * d_std) * inverse_std, d_bias - gain * d_mean
@@ -175,14 +175,18 @@ def _inference_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Arra
     return batch_norm_inference.fun(axes, *primals), tangent(variables, mask, dots)
 
 
-def _without_bad_padding(centred: Array, mask: Array | None) -> tuple[Array, Array | None]:
+def _without_bad_padding(
+    centred: Array, mask: Array | None, *, training: bool
+) -> tuple[Array, Array | None]:
     """Zeroes padding that is NaN, inf or near it, which would spoil gradients even times zero.
 
     Also returns where `centred` was kept.
     """
     if mask is None:
         return centred, None
-    kept = mask | (abs(centred) < math.sqrt(jnp.finfo(centred.dtype).max))
+    kept = abs(centred) < math.sqrt(jnp.finfo(centred.dtype).max)
+    if not training:  # In training a valid value that bad shows anyway, through the variance.
+        kept |= mask
     return valid(kept, centred), kept
 
 

@@ -27,26 +27,27 @@ def add_unbiased(value: Array, step: Array, seed: Array) -> Array:
     return _add(whole_units, value, step)
 
 
-def add_at_least_a_unit(value: Array, step: Array, gap: Array) -> Array:
-    """`value + step`, moved by at least one unit in the last place if `gap` leaves room for it.
+def add_at_least_a_unit(value: Array, gap: Array, weight: Array) -> Array:
+    """`value + weight * gap`, moved by at least a unit in the last place if `gap` is that wide.
 
     This needs no seed, and cannot stall even if the same step comes again and again.
     """
 
-    def lengthened(step: Array, gap: Array, unit: Array) -> Array:
-        return jnp.copysign(jnp.maximum(abs(step), jnp.minimum(abs(gap), unit)), gap)
+    def lengthened(gap: Array, unit: Array) -> Array:
+        length = jnp.maximum(weight * abs(gap), unit)
+        return jnp.minimum(jnp.maximum(gap, -length), length)
 
-    return _add(lengthened, value, step, gap)
+    return _add(lengthened, value, gap)
 
 
-def _add(adjust: Callable[..., Array], value: Array, *steps: Array) -> Array:
-    """`value + adjust(*steps, unit)` in the dtype of `value`, one real component at a time."""
+def _add(adjust: Callable[[Array, Array], Array], value: Array, step: Array) -> Array:
+    """`value + adjust(step, unit)` in the dtype of `value`, one real component at a time."""
     if jnp.iscomplexobj(value):
-        parts = (map(part, (value, *steps)) for part in (jnp.real, jnp.imag))
+        parts = (map(part, (value, step)) for part in (jnp.real, jnp.imag))
         return lax.complex(*(_add(adjust, *part) for part in parts))
     wide = widen(value)
     unit = jnp.maximum(_power_of_two(wide), _floor(value.dtype)) * float(jnp.finfo(value.dtype).eps)
-    return (wide + adjust(*steps, unit)).astype(value.dtype)
+    return (wide + adjust(step, unit)).astype(value.dtype)
 
 
 def _power_of_two(x: Array) -> Array:

@@ -36,7 +36,7 @@ def advance(options: Options, state: State, batch: Moments) -> State:
         start = widen(value)
         target = target.astype(start.dtype)
         gap = target - start
-        moved = rounding.add_at_least_a_unit(value, weight * gap, gap)
+        moved = rounding.add_at_least_a_unit(value, gap, weight)
         if count is not None:  # While the count runs, it is a fresh seed at each step.
             runs = count != old.count
             moved = jnp.where(runs, rounding.add_unbiased(value, weight * gap, count), moved)

@@ -81,7 +81,7 @@ class _Sums(NamedTuple):
 
 def _measure(form: _xla.Form, x: Array, mask: Array | None = None, *, axes: Axes) -> list[Array]:
     """Measures each part of `x` about its own pivot, so that the parts need not agree on one."""
-    vector = _xla.vector_shape(x.shape, axes)
+    vector, size = _xla.vector_shape(x.shape, axes), _count(x, None, axes)
     x, axes, count = form.parts(x, mask, axes)
     if count > 1:
         axis, run = axes[0], x.shape[axes[0]] // count
@@ -90,6 +90,8 @@ def _measure(form: _xla.Form, x: Array, mask: Array | None = None, *, axes: Axes
         parts = _Sums(*form.gathered([v.astype(x.dtype) for v in parts], axis))
         parts = parts._replace(count=parts.count.real, second=parts.second.real)
         sums = lax.reduce(parts, _Sums(*(jnp.zeros((), v.dtype) for v in parts)), _added, (axis,))
+        if mask is None:  # As a constant, the count spares XLA the arithmetic on it.
+            sums = sums._replace(count=jnp.broadcast_to(size, sums.count.shape))
     else:
         sums = _sums_of(form, x, mask, axes, local=axes if form.devices == 1 else axes[:count])
     size, *vectors = (v.astype(x.dtype).reshape(vector) for v in _from_sums(*sums))
@@ -103,7 +105,7 @@ def _sums_of(form: _xla.Form, x: Array, mask: Array | None, axes: Axes, local: A
     if mask is None:
         pivot = form.mean(sample, jnp.maximum(size, 1), axes)
     else:
-        pivot = _per(size, *form.sums([valid(sample_mask, sample)], axes))
+        pivot = _xla.prevent_fma(_per(size, *form.sums([valid(sample_mask, sample)], axes)))
 
     deviation = valid(mask, x - pivot)
     first, second = form.sums([deviation, deviation * deviation.conj()], axes)
@@ -137,7 +139,7 @@ def pool(parts: Statistics, add_up: Callable[[Sequence[Array]], Sequence[Array]]
         return parts.count * jnp.where(parts.count > 0, values, 0)
 
     count, total = add_up([parts.count, weighted(parts.pivot)])
-    pivot = lax.stop_gradient(_per(count, total))
+    pivot = lax.stop_gradient(_xla.prevent_fma(_per(count, total)))
 
     deviation = (parts.pivot - pivot) + parts.offset
     first, second = add_up([weighted(deviation), weighted(parts.var + abs_square(deviation))])
@@ -157,22 +159,22 @@ def pool_pair(a: Statistics, b: Statistics) -> Statistics:
 
 def _from_sums(count: Array, pivot: Array, first: Array, second: Array) -> Statistics:
     """Statistics from the sums of `x - pivot` and of its square."""
-    offset, mean_square = _per(count, first), _per(count, second)
+    offset, mean_square = _xla.prevent_fma(_per(count, first)), _per(count, second)
     var = mean_square - abs_square(offset)
 
     # Move the pivot onto the mean. All that is then left of a constant feature is rounding error,
-    # which 1 / sqrt(epsilon) would magnify.
+    # which 1 / sqrt(epsilon) would magnify. An overflow passes the same test, and becomes NaN.
     mean = lax.stop_gradient(pivot + offset)
     offset = (pivot - mean) + offset
-    constant = var < 32 * jnp.finfo(var.dtype).eps * mean_square
+    constant = var <= 32 * jnp.finfo(var.dtype).eps * mean_square
     return Statistics(count, mean, _zero_where(constant, offset), _zero_where(constant, var))
 
 
 def _per(count: Array, total: Array) -> Array:
-    """The average, which is 0 for no values. An overflow becomes NaN, and shows in the output."""
-    return _xla.prevent_fma(total / jnp.where(count > 0, count, 1))
+    """The average, which is 0 for no values."""
+    return total / jnp.where(count > 0, count, 1)
 
 
 def _zero_where(condition: Array, x: Array) -> Array:
-    """Zeroes the value and leaves the derivative."""
+    """Subtracts the value from itself, and leaves the derivative."""
     return x - lax.stop_gradient(jnp.where(condition, x, 0))

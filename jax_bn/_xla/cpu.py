@@ -2,56 +2,80 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_bn._types import Axes
-from jax_bn._xla.forms import Form, merge_neighbours, one_reduce, vector_shape
+from jax_bn._xla.forms import SLABS, Form, merge_neighbours, one_reduce, vector_shape
 
-# Slab counts, best first; one that divides the rows saves a kernel for the remainder. Fewer slabs
-# leave more to finish, and more may not be unrolled.
-_SLABS = (16, 14, 15, 12, 13, 10, 11, 9, 8, 7)
+# Slab counts, best first; one that divides the rows saves a kernel for the remainder.
+_SLAB_COUNTS = (SLABS, 14, 15, 12, 13, 10, 11, 9, 8, 7)
 
 
 class Cpu(Form):
+    #: Sampling and the backward pass's slabs pay from this size, and the rest from `medium`.
+    small = 2**12
+    medium = 2**15
+
     def sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-        shape = terms[0].shape
-        if not (axes and self._is_tuned(terms[0])):
-            return super().sums(terms, axes)
-        merged, reduced = merge_neighbours(shape, axes)
-        totals = prevent_separate_passes([term.reshape(merged) for term in terms], reduced)
-        return [total.reshape(vector_shape(shape, axes)) for total in totals]
+        if axes and self._is_tuned(terms[0], self.medium):
+            return prevent_separate_passes(terms, axes)
+        return super().sums(terms, axes)
+
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+        if axes and self._is_tuned(terms[0], self.small):
+            return prevent_separate_passes(terms, axes)
+        return super().sums(terms, axes)
+
+    def parts(self, x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Axes, int]:
+        """Merges axes first, so that the loops over `x` have no index to take apart."""
+        if mask is None and self._is_tuned(x, self.small):
+            merged, axes = merge_neighbours(x.shape, axes)
+            x = x.reshape(merged)
+        return super().parts(x, mask, axes)
 
     def stored(self, vectors: Sequence[Array], x: Array) -> Sequence[Array]:
-        return prevent_recomputed_vectors(vectors) if self._is_tuned(x) else vectors
+        return prevent_recomputed_vectors(vectors) if self._is_tuned(x, self.medium) else vectors
 
     def stored_activation(self, x: Array) -> Array:
         """XLA would compute it inside each pass, however costly that is."""
-        return lax.optimization_barrier(x) if self._is_tuned(x) else x
+        return lax.optimization_barrier(x) if self._is_tuned(x, self.medium) else x
 
-    def _is_tuned(self, x: Array) -> bool:
-        return self.devices == 1 and self.is_large(x)
+    def _is_tuned(self, x: Array, size: int) -> bool:
+        return self.devices == 1 and self.is_large(x) and x.size >= size
 
 
 def prevent_separate_passes(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-    """Sums the terms over `axes`, reading their inputs once.
+    """Sums the terms over `axes`, which stay at size 1, reading their inputs once.
 
-    Each ordinary sum is a library call of its own, and a mask or ReLU before it is first written
-    out to memory. One reduce of several operands takes all of that in, but is vectorised only if
-    its loop is short enough to unroll. So the rows are cut into a few slabs, one such reduce adds
-    the slabs elementwise, and ordinary sums finish the little that is left.
+    Each ordinary sum is a library call of its own, and a slice, mask or ReLU before it is first
+    written out to memory. One reduce of several operands takes all of that in, but is vectorised
+    only if its loop is short enough to unroll. So the rows are cut into a few slabs, one such
+    reduce adds the slabs elementwise, and ordinary sums finish the little that is left.
     """
     shape = terms[0].shape
-    axis = next((a for a in axes if shape[a] >= _SLABS[0]), max(axes, key=shape.__getitem__))
+    merged, reduced = merge_neighbours(shape, axes)
+    totals = _sums_by_slabs([term.reshape(merged) for term in terms], reduced)
+    return [total.reshape(vector_shape(shape, axes)) for total in totals]
+
+
+def _sums_by_slabs(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+    shape = terms[0].shape
+    axis = next((a for a in axes if shape[a] >= SLABS), max(axes, key=shape.__getitem__))
     rows = shape[axis]
-    slabs = next((k for k in _SLABS if rows % k == 0), min(_SLABS[0], rows))
+    slabs = next((k for k in _SLAB_COUNTS if rows % k == 0), min(SLABS, rows))
     even = rows - rows % slabs
 
     cut = (*shape[:axis], slabs, even // slabs, *shape[axis + 1 :])
     stacks = [lax.slice_in_dim(term, 0, even, axis=axis).reshape(cut) for term in terms]
-    totals = [slab.sum(axes) for slab in one_reduce(stacks, (axis,))]
+    if len(stacks) == 1 and slabs % 2 == 0:  # A lone term's halves make two operands.
+        added = [lax.add(*one_reduce(jnp.split(stacks[0], 2, axis), (axis,)))]
+    else:
+        added = list(one_reduce(stacks, (axis,)))
+    totals = [slab.sum(axes) for slab in added]
     if even < rows:
         rest = [lax.slice_in_dim(term, even, rows, axis=axis) for term in terms]
-        totals = list(map(lax.add, totals, prevent_separate_passes(rest, axes)))
+        totals = list(map(lax.add, totals, _sums_by_slabs(rest, axes)))
     return totals
 
 

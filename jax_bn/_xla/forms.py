@@ -17,6 +17,10 @@ from jax_bn._xla.guards import prevent_fma
 _SAMPLING = 16
 _LONG = 8  # One row of an axis this long is a small enough sample.
 
+#: How many slices of the rows a CPU adds at once. Fewer leave more to finish, and more may not be
+#: unrolled.
+SLABS = 16
+
 #: Gathering every device's sums takes one collective, whose size grows with their number. Past this
 #: many, two collectives of fixed size move less.
 MOST_TO_GATHER = 32
@@ -39,6 +43,10 @@ class Form:
     def sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
         """Sums each activation over `axes`, which stay at size 1."""
         return [term.sum(axes, keepdims=True) for term in terms]
+
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+        """`sums` in a derivative. The backward pass has two terms, `g * x_hat` and then `g`."""
+        return self.sums(terms, axes)
 
     def mean(self, x: Array, size: Array, axes: Axes) -> Array:
         """The sum of `x` over `axes`, divided by `size`.
@@ -102,6 +110,8 @@ class Form:
         # The outermost axis that is long enough keeps the slice contiguous.
         axis = next((a for a in axes if x.shape[a] >= _LONG), max(axes, key=x.shape.__getitem__))
         rows = math.ceil(x.shape[axis] / _SAMPLING)
+        if rows > 4 * SLABS:  # A few more rows leave no remainder to add up apart.
+            rows += -rows % SLABS
         if mask is None or mask.shape[axis] == 1:
             start = (x.shape[axis] - rows) // 2  # The middle is nearest the mean of sorted rows.
             return lax.slice_in_dim(x, start, start + rows, axis=axis), mask

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array
 
 from jax_bn._types import Axes
 from jax_bn._xla.forms import MOST_TO_GATHER, Form, merge_neighbours, one_reduce, vector_shape
 
-# Rows that one block of threads adds up, best first. Fewer leave more partial sums to write out.
-_RUNS = range(128, 63, -1)
+# A run is the rows that one block of threads adds up. Long runs leave fewer partial sums to write
+# out, but an array must yield enough of them to keep every core busy.
+_LONGEST_RUN = 128
+_SHORTEST_RUN = 16
+_ENOUGH_SUMS = 2**15
 
 
 class Gpu(Form):
@@ -28,11 +32,14 @@ class Gpu(Form):
             terms = prevent_stored_terms(terms, axes[0], self.shares(terms[0], axes))
         return [total.reshape(vector) for total in one_reduce(terms, axes)]
 
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+        return self.sums(prevent_reread_cotangent(terms), axes)
+
     def parts(self, x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Axes, int]:
         """Short runs, whose pivots take one kernel where the mean of a large sample takes two."""
         if self.devices == 1 and mask is None and self.is_large(x):
             merged, reduced = merge_neighbours(x.shape, axes)
-            if reduced == (0,) and len(merged) == 2 and (run := _run(merged[0])):
+            if reduced == (0,) and len(merged) == 2 and (run := _run(merged[0], x.size)):
                 return x.reshape(merged), reduced, merged[0] // run
         return super().parts(x, mask, axes)
 
@@ -41,8 +48,10 @@ class Gpu(Form):
         return parts
 
 
-def _run(rows: int) -> int | None:
-    return next((n for n in _RUNS if rows % n == 0), None)
+def _run(rows: int, size: int) -> int | None:
+    """A length of run that divides the `rows` of an array with `size` elements."""
+    longest = min(max(size // _ENOUGH_SUMS, 2 * _SHORTEST_RUN), _LONGEST_RUN)
+    return next((n for n in range(longest, _SHORTEST_RUN - 1, -1) if rows % n == 0), None)
 
 
 def prevent_stored_terms(terms: Sequence[Array], axis: int, shares: int) -> Sequence[Array]:
@@ -51,9 +60,20 @@ def prevent_stored_terms(terms: Sequence[Array], axis: int, shares: int) -> Sequ
     Long columns keep few threads busy, so XLA would rather compute the terms in a kernel of their
     own and write them out. It fuses them into a reduce over short ones.
     """
-    shape = terms[0].shape
-    run = _run(shape[axis] // shares) if shares else None
-    if run is None or terms[0].size == run * shape[-1]:
+    shape, size = terms[0].shape, terms[0].size
+    run = _run(shape[axis] // shares, size // shares) if shares else None
+    if run is None or size <= _LONGEST_RUN * shape[-1]:
         return terms
     cut = (*shape[:axis], shape[axis] // run, run, *shape[axis + 1 :])
     return one_reduce([term.reshape(cut) for term in terms], (axis + 1,))
+
+
+def prevent_reread_cotangent(terms: Sequence[Array]) -> Sequence[Array]:
+    """The same terms, written so that both depend on every array that either one reads.
+
+    After a residual sum, a kernel writes the cotangent out, and could take its sums on the way.
+    XLA's cost model counts a read for each term that uses an array, and so sees no gain in that
+    unless `x` is counted twice as well. NaN plus anything is NaN, so no value changes.
+    """
+    product, *others = terms
+    return product, *(jnp.where(jnp.isnan(term), term + product, term) for term in others)

@@ -114,7 +114,7 @@ def _vector_type(x: ShapedArray, axes: Axes) -> ShapedArray:
 
 _sums_p = _define(
     "batch_norm_sums",
-    run=lambda form, *terms, axes: form.sums(terms, axes),
+    run=lambda form, *terms, axes: form.cotangent_sums(terms, axes),
     types=lambda *terms, axes: [_vector_type(term, axes) for term in terms],
     rebind=lambda *terms, axes: sums(*jnp.broadcast_arrays(*terms), axes=axes),
 )
