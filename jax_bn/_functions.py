@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_bn import _checks as check
+from jax_bn import _xla
 from jax_bn._core import normalize as core
 from jax_bn._core import rounding, running
 from jax_bn._core.arrays import inexact, widen
@@ -193,7 +194,8 @@ def unrounded_moments(options: Options, x: ArrayLike, mask: ArrayLike | None) ->
     axes, _ = check.batch_axes(x, options.axis)
     check.has_batch(x, axes, options.shards)
     local = measure(inexact(x), check.as_mask(mask, x), axes)
-    return Scope(axes, options.shards).pool(local).map(lambda v: jnp.squeeze(v, axes))
+    pooled = Scope(axes, options.shards).pool(local).map(lambda v: jnp.squeeze(v, axes))
+    return _xla.prevent_recomputed_vectors(pooled, x)
 
 
 @jax.jit

@@ -76,7 +76,8 @@ def test_the_tuned_form_is_the_one_that_runs(cpu_form):
     lowered = compiled_step(SHAPE)
     if cpu_form:  # Slab sums and then stored vectors, forward and backward.
         slabs = ("16x784x32", 2)
-        assert reduces(lowered) == [slabs, ("2x1x1x1x32", 3), slabs, ("2x1x1x1x32", 2)]
+        forward = [slabs, ("2x1x1x1x32", 3), ("2x32", 3)]
+        assert reduces(lowered) == [*forward, slabs, ("2x1x1x1x32", 2)]
     else:  # Short runs and then their sums.
         assert reduces(lowered) == [
             *[("392x1x32x32", 2), ("392x1x32", 2), ("392x1x32", 4)],
@@ -84,6 +85,12 @@ def test_the_tuned_form_is_the_one_that_runs(cpu_form):
         ]
     sample = "784x32" if cpu_form else "392x2x32"  # The pivot reads a sixteenth.
     assert re.search(rf"stablehlo.slice.*-> tensor<{sample}xf32>", lowered.as_text())
+
+
+def test_a_large_sample_is_not_copied(cpu_form):
+    if not cpu_form:
+        pytest.skip("pins the CPU's form")
+    assert reduces(compiled_step((64, 28, 28, 32)))[0] == ("8x196x32", 2)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -168,7 +168,7 @@ def test_importing_the_functions_does_not_import_flax():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("primitive", ["sums", "spread", "stored"])
+@pytest.mark.parametrize("primitive", ["sums", "spread", "cotangent", "vectors"])
 def test_the_primitives_rules_agree(x64, primitive):
     """Each is linear, so its derivative, its transpose and its batching all follow from it."""
     x, vector = oracle.wide(normal(0, 6, 2)), oracle.wide(normal(1, 1, 2))
@@ -178,7 +178,11 @@ def test_the_primitives_rules_agree(x64, primitive):
             lambda a, b: _xla.spread(a, b, like=jnp.asarray(x), axes=(0,)),
             (vector, -vector),
         ),
-        "stored": (lambda a, b: [_xla.prevent_recomputed_cotangent(a * b)], (x, x**2)),
+        "cotangent": (lambda a, b: [_xla.prevent_recomputed_cotangent(a * b)], (x, x**2)),
+        "vectors": (
+            lambda a, b: _xla.prevent_recomputed_vectors([a * b, b], jnp.asarray(x)),
+            (vector, -vector),
+        ),
     }[primitive]
     check_grads(f, args, order=2)
     batched = vmap(f, (1, None))(stacked(args[0], 1), args[1])

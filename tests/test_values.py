@@ -161,7 +161,7 @@ def test_merge_at_a_large_mean():
 
 @settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(
-    shape=st.sampled_from([(4096, 2), (9, 500, 2), (64, 64, 2)]),
+    shape=st.sampled_from([(4096, 2), (9, 500, 2), (64, 64, 2), (17, 251, 2)]),
     period=st.sampled_from([2, 16, 64, 509, 4096]),
     burst=st.floats(0, 1),
     size=st.sampled_from([1e2, 1e4, 1e7]),
@@ -174,3 +174,42 @@ def test_sentinels_and_bursts_do_not_mislead_the_pivot(shape, period, burst, siz
     odd = np.concatenate([periodic, abs(rows - burst) < 1 / 32], -1)
     mask = {"sentinels": ~periodic, "all but the ends": abs(rows - 0.5) > 0.47}.get(masked)
     check_against_oracle(np.where(odd, np.float32(size), x), mask=mask, tol=2e-5)
+
+
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(
+    shape=st.sampled_from([(1031, 3), (48, 90, 3), (5, 37, 37, 3)]),
+    power=st.sampled_from([1, 3, 15]),
+    masked=st.booleans(),
+)
+def test_sorted_rows_do_not_mislead_the_pivot(shape, power, masked):
+    """The features rise, fall, and peak in the middle, where the sample lies."""
+    rows = np.linspace(-1, 1, np.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    x = 1e5 + 1e3 * np.concatenate([rows, -rows, 1 - abs(rows)], -1) ** power
+    check_against_oracle(np.float32(x), mask=rows < 0.6 if masked else None, tol=2e-5)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 2e19])
+@pytest.mark.parametrize("options", [{}, {"group_size": 4}, {"renorm": jax_bn.Renorm()}])
+def test_a_bad_value_that_the_mask_keeps_shows(bad, options):
+    x, mask = normal(0, 4, 8, 2), np.arange(8)[:, None] < 6
+    x[1, 2, 0] = bad
+    params, state = jax_bn.init(2)
+    y, pullback, new = jax.vjp(
+        lambda x: jax_bn.batch_norm(x, params, state, training=True, mask=mask, **options),
+        x,
+        has_aux=True,
+    )
+    for result in (y, *pullback(normal(1, *x.shape))):
+        assert np.isnan(result[:, :6, 0]).all() and np.isfinite(result[..., 1]).all()
+    assert (new.mean[0], new.var[0]) == (0, 1)
+
+
+@pytest.mark.parametrize("count", [jnp.int32, jnp.float32])
+@pytest.mark.parametrize("mean", [jnp.bfloat16, jnp.float16, jnp.complex64])
+def test_a_state_of_mixed_dtypes_is_stored_as_it_is(mean, count):
+    x = normal(0, 32, 2, mean=3)
+    state = jax_bn.State(jnp.zeros(2, mean), jnp.ones(2), jnp.zeros(2, count))
+    _, new = jax_bn.batch_norm(x, jax_bn.init(2)[0], state, training=True)
+    assert [v.dtype for v in new] == [v.dtype for v in state]
+    assert_trees_close(tuple(new), (x.mean(0), x.var(0), np.ones(2)), 1e-2)

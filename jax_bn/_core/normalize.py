@@ -44,7 +44,9 @@ class Trained(NamedTuple):
 class _Standard(NamedTuple):
     """The vectors that training normalises by."""
 
-    batch: Statistics
+    n: Array
+    pivot: Array
+    offset: Array
     inverse_std: Array
     corrections: renorm.Corrections
 
@@ -79,6 +81,7 @@ def batch_norm_training(scope: Scope, axes: Axes, inputs: Inputs, *constants: An
     return _forward(scope, axes, inputs, *constants)[0]
 
 
+@_xla.prevent_nested_jits
 def _forward(
     scope: Scope, axes: Axes, inputs: Inputs, options: Options, mask: Array | None, state: State
 ) -> tuple[Trained, _Standard]:
@@ -91,16 +94,17 @@ def _forward(
     var = jnp.where(batch.count > 0, batch.var, 1)  # An empty batch passes through.
     inverse_std = lax.rsqrt(var + epsilon)
     corrections = renorm.corrections(options, inputs, batch, state, axes)
+    vectors = batch.pivot, batch.offset, inverse_std, corrections
+    standard = _Standard(batch.count, *_xla.prevent_recomputed_vectors(vectors, x))
+    state = _xla.prevent_recomputed_vectors(running.advance(options, state, whole.moments), x)
 
     # y = scale * x_hat + bias, multiplied out. The pivot comes off first, so that a large mean
     # does not swamp the rest.
-    scale, bias = renorm.corrected(scale, bias, corrections)
-    gain = scale * inverse_std
-    centred, _ = _without_bad_padding(x.astype(scale.dtype) - batch.pivot, mask, training=True)
-    y = centred * gain + (bias - gain * batch.offset)
-
-    state = running.advance(options, state, whole.moments)
-    return Trained(y, state, whole), _Standard(batch, inverse_std, corrections)
+    scale, bias = renorm.corrected(scale, bias, standard.corrections)
+    gain = scale * standard.inverse_std
+    centred, _ = _without_bad_padding(x.astype(scale.dtype) - standard.pivot, mask, training=True)
+    y = centred * gain + (bias - gain * standard.offset)
+    return Trained(y, state, whole), standard
 
 
 @functools.partial(batch_norm_training.defjvp, symbolic_zeros=True)
@@ -119,15 +123,15 @@ def _training_jvp(scope: Scope, axes: Axes, primals: Any, tangents: Any) -> tupl
 
     @_xla.prevent_stored_activations
     def tangent(inputs: Inputs, mask: Array | None, standard: _Standard, dots: Inputs) -> Array:
-        batch, inverse_std, corrections = standard
+        n, pivot, offset, inverse_std, corrections = standard
         scale, _ = renorm.corrected(inputs.scale, inputs.bias, corrections)
         d_scale, d_bias = renorm.corrected(dots.scale, dots.bias, corrections)
         x, dx = inputs.x.astype(scale.dtype), dots.x.astype(scale.dtype)
-        centred, kept = _without_bad_padding(x - batch.pivot, mask, training=True)
-        x_hat = (centred - batch.offset) * inverse_std
+        centred, kept = _without_bad_padding(x - pivot, mask, training=True)
+        x_hat = (centred - offset) * inverse_std
 
         # In this order, the transpose is the formula above and nothing more: see `_xla.primitives`.
-        gain, minus_one_nth = scale * inverse_std, -1 / jnp.maximum(batch.count, 1)
+        gain, minus_one_nth = scale * inverse_std, -1 / jnp.maximum(n, 1)
         direct = gain * valid(kept, dx)
         by_mean = valid(mask, direct) * minus_one_nth
         by_var = x_hat * by_mean
@@ -180,14 +184,14 @@ def _without_bad_padding(
 ) -> tuple[Array, Array | None]:
     """Zeroes padding that is NaN, inf or near it, which would spoil gradients even times zero.
 
-    Also returns where `centred` was kept.
+    Also returns where `centred` is not such padding.
     """
     if mask is None:
         return centred, None
-    kept = abs(centred) < math.sqrt(jnp.finfo(centred.dtype).max)
-    if not training:  # In training a valid value that bad shows anyway, through the variance.
-        kept |= mask
-    return valid(kept, centred), kept
+    moderate = abs(centred) < math.sqrt(jnp.finfo(centred.dtype).max)
+    kept = mask | moderate
+    # Training is spared reading the mask: a valid value that bad shows anyway, in the variance.
+    return valid(moderate if training else kept, centred), kept
 
 
 def _line(base: Array, x: Array, slope: Array, shift: Array, axes: Axes) -> Array:

@@ -94,8 +94,7 @@ def _measure(form: _xla.Form, x: Array, mask: Array | None = None, *, axes: Axes
             sums = sums._replace(count=jnp.broadcast_to(size, sums.count.shape))
     else:
         sums = _sums_of(form, x, mask, axes, local=axes if form.devices == 1 else axes[:count])
-    size, *vectors = (v.astype(x.dtype).reshape(vector) for v in _from_sums(*sums))
-    return [size, *form.stored(vectors, x)]
+    return [v.astype(x.dtype).reshape(vector) for v in _from_sums(*sums)]
 
 
 def _sums_of(form: _xla.Form, x: Array, mask: Array | None, axes: Axes, local: Axes) -> _Sums:

@@ -1,5 +1,6 @@
 """The form for a CPU."""
 
+import collections
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -80,11 +81,18 @@ def _sums_by_slabs(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
 
 
 def prevent_recomputed_vectors(vectors: Sequence[Array]) -> Sequence[Array]:
-    """The same vectors, computed once and stored.
+    """The same vectors, computed together and stored.
 
     XLA fuses the arithmetic behind a vector into the loop over the activation, and so repeats it
     for every element; or it pulls that loop into the library call that made the vector, and writes
-    out each broadcast. It does neither across a reduce of several operands, so here each vector
-    becomes the sum of its two halves. (JAX 0.10 drops an `optimization_barrier` before it fuses.)
+    out each broadcast. It also compiles a kernel for each vector. It does none of that across a
+    reduce of several operands, so here each vector is added to a row of zeros. (JAX 0.10 drops an
+    `optimization_barrier` before it fuses.)
     """
-    return one_reduce([lax.broadcast(v / 2, (2,)) for v in vectors], (0,))
+    kinds = [(v.shape, v.dtype) for v in vectors]  # One reduce takes one kind.
+    padded = collections.defaultdict(list)
+    for kind, v in zip(kinds, vectors, strict=True):
+        widths = [(0, 1, 0)] + [(0, 0, 0)] * v.ndim
+        padded[kind].append(lax.pad(v[None], jnp.zeros((), v.dtype), widths))
+    stored = {kind: iter(one_reduce(group, (0,))) for kind, group in padded.items()}
+    return [next(stored[kind]) for kind in kinds]

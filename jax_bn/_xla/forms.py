@@ -71,7 +71,7 @@ class Form:
         return jnp.unstack(packed)
 
     def stored(self, vectors: Sequence[Array], x: Array) -> Sequence[Array]:
-        """The same vectors, of one type, which are about to be broadcast against `x`."""
+        """The same vectors, some of which are about to be broadcast against `x`."""
         return vectors
 
     def stored_activation(self, x: Array) -> Array:

@@ -20,10 +20,19 @@ def prevent_fma(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, x * 0)
 
 
+def prevent_nested_jits(f: Callable[..., T]) -> Callable[..., T]:
+    """Traces `f` faster, where it is being traced anyway.
+
+    Each operator and `jax.numpy` function is a `jit` of its own, which JAX would trace, lower and
+    differentiate apart for every new shape.
+    """
+    return jax.disable_jit()(f)
+
+
 def prevent_stored_activations(f: Callable[..., T]) -> Callable[..., T]:
     """Makes the backward pass of the elementwise `f` store its arguments and nothing else.
 
     Computing an activation again, inside a kernel that runs anyway, is cheaper than writing it out
     and reading it back.
     """
-    return jax.checkpoint(f, prevent_cse=False)
+    return jax.checkpoint(prevent_nested_jits(f), prevent_cse=False)

@@ -19,7 +19,7 @@ is slow when the next operation has a costly gradient.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,9 @@ from jax_bn._types import Axes
 from jax_bn._xla.cpu import Cpu
 from jax_bn._xla.forms import Form, vector_shape
 from jax_bn._xla.gpu import Gpu
+from jax_bn._xla.guards import prevent_nested_jits
+
+T = TypeVar("T")
 
 #: `f(form, *arrays, axes=axes)`
 Pass: TypeAlias = Callable[..., Sequence[Array]]
@@ -52,9 +55,15 @@ def spread(*vectors: Array, like: Array, axes: Axes) -> list[Array]:
     return _spread_p.bind(like + zero, *(v + zero for v in vectors), axes=axes)
 
 
+def prevent_recomputed_vectors(vectors: T, like: Array) -> T:
+    """The identity on a pytree of vectors for the activation `like`. A CPU stores them."""
+    leaves, structure = jax.tree.flatten(vectors)
+    return jax.tree.unflatten(structure, _vectors_p.bind(like, *leaves))
+
+
 def prevent_recomputed_cotangent(tangent: Array) -> Array:
     """The identity. In the backward pass, a CPU stores the cotangent that two passes read."""
-    return _stored_p.bind(tangent, axes=())[0]
+    return _cotangent_p.bind(tangent)[0]
 
 
 def in_form(f: Pass, outputs: int, x: Array, *masks: Array, axes: Axes) -> list[Array]:
@@ -66,27 +75,18 @@ def in_form(f: Pass, outputs: int, x: Array, *masks: Array, axes: Axes) -> list[
     return _in_form_p.bind(x, *masks, axes=axes, f=f, outputs=outputs)
 
 
-def _define(name: str, run: Pass, types: Callable[..., Any], rebind: Pass) -> Primitive:
-    """A primitive that compiles to `run(form, *arrays)`, and under `vmap` calls `rebind`."""
+def _define(name: str, run: Pass, types: Callable[..., Any]) -> Primitive:
+    """A primitive that compiles to `run(form, *arrays)`."""
 
     def lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
         form = FORMS.get(platform, Form)(_devices(ctx.module_context))
-        return mlir.lower_fun(functools.partial(run, form))(ctx, *args, **params)
-
-    def batch(_: Any, arrays: Any, dims: Any, *, axes: Axes, **params: Any) -> Any:
-        if all(dim is None for dim in dims):
-            results = primitive.bind(*arrays, axes=axes, **params)
-            return results, [None] * len(results)
-        pairs = zip(arrays, dims, strict=True)
-        arrays = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
-        results = rebind(*arrays, axes=tuple(a + 1 for a in axes), **params)
-        return results, [0] * len(results)
+        body = prevent_nested_jits(functools.partial(run, form))
+        return mlir.lower_fun(body)(ctx, *args, **params)
 
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(run, Form(devices=None)))
     primitive.def_abstract_eval(types)
-    batching.fancy_primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, functools.partial(lower, "any"))
     for platform in FORMS:
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
@@ -116,7 +116,6 @@ _sums_p = _define(
     "batch_norm_sums",
     run=lambda form, *terms, axes: form.cotangent_sums(terms, axes),
     types=lambda *terms, axes: [_vector_type(term, axes) for term in terms],
-    rebind=lambda *terms, axes: sums(*jnp.broadcast_arrays(*terms), axes=axes),
 )
 _spread_p = _define(
     "batch_norm_spread",
@@ -124,19 +123,21 @@ _spread_p = _define(
         _broadcast(v, like) for v in form.stored(vectors, like)
     ],
     types=lambda like, *vectors, axes: [like] * len(vectors),
-    rebind=lambda like, *vectors, axes: spread(*vectors, like=like, axes=axes),
 )
-_stored_p = _define(
-    "batch_norm_stored",
-    run=lambda form, x, axes: [form.stored_activation(x)],
-    types=lambda x, axes: [x],
-    rebind=lambda x, axes: [prevent_recomputed_cotangent(x)],
+_vectors_p = _define(
+    "batch_norm_vectors",
+    run=lambda form, like, *vectors: form.stored(vectors, like),
+    types=lambda like, *vectors: vectors,
+)
+_cotangent_p = _define(
+    "batch_norm_cotangent",
+    run=lambda form, x: [form.stored_activation(x)],
+    types=lambda x: [x],
 )
 _in_form_p = _define(
     "batch_norm_in_form",
     run=lambda form, *arrays, axes, f, outputs: f(form, *arrays, axes=axes),
     types=lambda x, *masks, axes, f, outputs: [_vector_type(x, axes)] * outputs,
-    rebind=lambda *arrays, axes, f, outputs: in_form(f, outputs, *arrays, axes=axes),
 )
 
 
@@ -176,11 +177,33 @@ def _where_linear(inputs: Sequence[Any], cotangents: Sequence[Array]) -> list[Ar
     return [cotangent if ad.is_undefined_primal(x) else None for x, cotangent in pairs]
 
 
+def _batch_in_front(primitive: Primitive, rebind: Pass) -> None:
+    """Under `vmap`, calls `rebind` with the mapped axis first in every array."""
+
+    def batch(_: Any, arrays: Any, dims: Any, *, axes: Axes, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = primitive.bind(*arrays, axes=axes, **params)
+            return results, [None] * len(results)
+        pairs = zip(arrays, dims, strict=True)
+        arrays = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
+        results = rebind(*arrays, axes=tuple(a + 1 for a in axes), **params)
+        return results, [0] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
 ad.primitive_jvps[_sums_p] = _sums_jvp
 ad.primitive_jvps[_spread_p] = _spread_jvp
 ad.primitive_jvps[_in_form_p] = _in_form_jvp
+ad.primitive_jvps[_vectors_p] = lambda primals, tangents: (_vectors_p.bind(*primals), tangents[1:])
 ad.primitive_transposes[_sums_p] = _sums_transpose
 ad.primitive_transposes[_spread_p] = _spread_transpose
-ad.deflinear2(
-    _stored_p, lambda g, _, axes: _stored_p.bind(*map(ad.instantiate_zeros, g), axes=axes)
+ad.deflinear2(_cotangent_p, lambda g, _: _cotangent_p.bind(*map(ad.instantiate_zeros, g)))
+
+_batch_in_front(_sums_p, lambda *terms, axes: sums(*jnp.broadcast_arrays(*terms), axes=axes))
+_batch_in_front(_spread_p, lambda like, *vectors, axes: spread(*vectors, like=like, axes=axes))
+_batch_in_front(
+    _in_form_p, lambda *arrays, axes, f, outputs: in_form(f, outputs, *arrays, axes=axes)
 )
+batching.fancy_primitive_batchers[_vectors_p] = lambda _, xs, dims: (_vectors_p.bind(*xs), dims[1:])
+batching.fancy_primitive_batchers[_cotangent_p] = lambda _, xs, dims: (_cotangent_p.bind(*xs), dims)
