@@ -80,7 +80,7 @@ def test_the_tuned_form_is_the_one_that_runs(cpu_form):
         assert reduces(lowered) == [*forward, slabs, ("2x1x1x1x32", 2)]
     else:  # Short runs and then their sums.
         assert reduces(lowered) == [
-            *[("392x1x32x32", 2), ("392x1x32", 2), ("392x1x32", 4)],
+            *[("392x32x32", 2), ("392x1x32", 4)],
             *[("392x32x32", 2), ("392x32", 2)],
         ]
     sample = "784x32" if cpu_form else "392x2x32"  # The pivot reads a sixteenth.

@@ -13,7 +13,6 @@ that rewrites arithmetic, such as a quantiser, also sees it as one operation and
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -182,13 +181,13 @@ def _inference_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Arra
 def _without_bad_padding(
     centred: Array, mask: Array | None, *, training: bool
 ) -> tuple[Array, Array | None]:
-    """Zeroes padding that is NaN, inf or near it, which would spoil gradients even times zero.
+    """Zeroes padding whose square is not finite, which would spoil gradients even times zero.
 
     Also returns where `centred` is not such padding.
     """
     if mask is None:
         return centred, None
-    moderate = abs(centred) < math.sqrt(jnp.finfo(centred.dtype).max)
+    moderate = jnp.isfinite(centred * centred)
     kept = mask | moderate
     # Training is spared reading the mask: a valid value that bad shows anyway, in the variance.
     return valid(moderate if training else kept, centred), kept

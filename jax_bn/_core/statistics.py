@@ -117,7 +117,7 @@ def _added(a: _Sums, b: _Sums) -> _Sums:
     pivot = a.pivot + (b.pivot - a.pivot) * (b.count / jnp.maximum(count, 1))
 
     def moved(part: _Sums) -> tuple[Array, Array]:
-        step = jnp.where(part.count > 0, part.pivot - pivot, 0)
+        step = part.pivot - pivot
         first = part.first + part.count * step
         return first, part.second + (step.conj() * (part.first + first)).real
 

@@ -21,19 +21,21 @@ class Gpu(Form):
 
         Across devices it is one collective too, which gathers each device's sums.
         """
-        x = terms[0]
-        if len(terms) == 1 or not axes or not self.devices or self.devices > MOST_TO_GATHER:
+        if len(terms) == 1 or not self._is_tuned(axes):
             return super().sums(terms, axes)
+        return [
+            total.reshape(vector_shape(terms[0].shape, axes)) for total in one_reduce(terms, axes)
+        ]
+
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+        x, terms = terms[0], prevent_reread_cotangent(terms)
         vector = vector_shape(x.shape, axes)
-        if self.is_large(x) and x.ndim - 1 not in axes:
+        if self._is_tuned(axes) and self.is_large(x) and x.ndim - 1 not in axes:
             if self.devices == 1:
                 merged, axes = merge_neighbours(x.shape, axes)
                 terms = [term.reshape(merged) for term in terms]
             terms = prevent_stored_terms(terms, axes[0], self.shares(terms[0], axes))
-        return [total.reshape(vector) for total in one_reduce(terms, axes)]
-
-    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-        return self.sums(prevent_reread_cotangent(terms), axes)
+        return [total.reshape(vector) for total in self.sums(terms, axes)]
 
     def parts(self, x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Axes, int]:
         """Short runs, whose pivots take one kernel where the mean of a large sample takes two."""
@@ -46,6 +48,9 @@ class Gpu(Form):
     def gathered(self, parts: Sequence[Array], axis: int) -> Sequence[Array]:
         """XLA combines its gathers on a GPU, where packing the parts would only add kernels."""
         return parts
+
+    def _is_tuned(self, axes: Axes) -> bool:
+        return bool(axes) and self.devices is not None and self.devices <= MOST_TO_GATHER
 
 
 def _run(rows: int, size: int) -> int | None:

@@ -24,9 +24,25 @@ def counts(norm, mode="training", gpus=1):
 def test_training(gpus, kernels):
     ours, flax = counts("jax_bn", gpus=gpus), counts("flax", gpus=gpus)
     assert ours.kernels <= kernels * flax.kernels
-    assert ours.kernel_bytes <= flax.kernel_bytes
+    assert ours.kernel_bytes <= 0.92 * flax.kernel_bytes
     assert ours.temporary_bytes <= 1.02 * flax.temporary_bytes
     assert ours.collectives <= (2 * LAYERS + 1) * (gpus > 1)
+
+
+@pytest.mark.parametrize(
+    ("workload", "mode", "gpus"),
+    [
+        (networks.Workload(networks.SmallResNet, (256, 32, 32, 3), "float32"), "training", 4),
+        (networks.Workload(networks.SmallResNet, (32, 96, 96, 3), "bfloat16"), "training", 4),
+        (networks.LARGE["sequence"], "training", 4),
+        (networks.LARGE["sequence"], "inference", 1),
+    ],
+    ids=["small images", "small batches", "masked", "masked inference"],
+)
+def test_other_networks_move_no_more(workload, mode, gpus):
+    ours, flax = (compiled.of_workload(workload, n, mode, "h100", gpus) for n in ("jax_bn", "flax"))
+    assert ours.kernels <= flax.kernels
+    assert ours.kernel_bytes <= 1.001 * flax.kernel_bytes
 
 
 @pytest.mark.parametrize(("mode", "folded"), [("frozen", 0.85), ("inference", 0.75)])
