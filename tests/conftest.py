@@ -1,3 +1,4 @@
+import gc
 import math
 
 import jax
@@ -8,6 +9,7 @@ from jax_bn._xla import Form, cpu, forms, gpu, primitives
 pytest.register_assert_rewrite("oracle")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
+gc.set_threshold(200_000, 20, 100)  # Tracing makes many objects, and JAX's caches keep them.
 
 
 EXTRAS = {
@@ -53,8 +55,9 @@ def cpu_form(request):
 def tuned_at_every_size():
     """Gives small, quick inputs the form that large ones get."""
     with pytest.MonkeyPatch.context() as patch:
-        for form, size in [(Form, "small"), (cpu.Cpu, "small"), (cpu.Cpu, "medium")]:
-            patch.setattr(form, size, 1)
+        patch.setattr(Form, "small", 1)
+        for size in ("small", "medium", "big"):
+            patch.setattr(cpu.Cpu, size, 1)
         jax.clear_caches()
         yield
     jax.clear_caches()

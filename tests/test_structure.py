@@ -83,7 +83,7 @@ def test_the_tuned_form_is_the_one_that_runs(cpu_form):
             *[("392x32x32", 2), ("392x1x32", 4)],
             *[("392x32x32", 2), ("392x32", 2)],
         ]
-    sample = "784x32" if cpu_form else "392x2x32"  # The pivot reads a sixteenth.
+    sample = "1x28x28x32" if cpu_form else "392x2x32"  # The pivot reads a sixteenth.
     assert re.search(rf"stablehlo.slice.*-> tensor<{sample}xf32>", lowered.as_text())
 
 

@@ -14,9 +14,10 @@ _SLAB_COUNTS = (SLABS, 14, 15, 12, 13, 10, 11, 9, 8, 7)
 
 
 class Cpu(Form):
-    #: Sampling and the backward pass's slabs pay from this size, and the rest from `medium`.
+    # The numbers of elements from which each method below pays.
     small = 2**12
     medium = 2**15
+    big = 2**20
 
     def sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
         if axes and self._is_tuned(terms[0], self.medium):
@@ -29,8 +30,11 @@ class Cpu(Form):
         return super().sums(terms, axes)
 
     def parts(self, x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Axes, int]:
-        """Merges axes first, so that the loops over `x` have no index to take apart."""
-        if mask is None and self._is_tuned(x, self.small):
+        """Merges axes first, so that the sample has a round number of rows.
+
+        XLA then takes the sample to read all of `x`, and wakes a second thread however small it is.
+        """
+        if mask is None and self._is_tuned(x, self.big):
             merged, axes = merge_neighbours(x.shape, axes)
             x = x.reshape(merged)
         return super().parts(x, mask, axes)
@@ -69,7 +73,7 @@ def _sums_by_slabs(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
 
     cut = (*shape[:axis], slabs, even // slabs, *shape[axis + 1 :])
     stacks = [lax.slice_in_dim(term, 0, even, axis=axis).reshape(cut) for term in terms]
-    if len(stacks) == 1 and slabs % 2 == 0:  # A lone term's halves make two operands.
+    if len(stacks) == 1 and axis == 0 and slabs % 2 == 0:  # Its halves make two operands.
         added = [lax.add(*one_reduce(jnp.split(stacks[0], 2, axis), (axis,)))]
     else:
         added = list(one_reduce(stacks, (axis,)))
