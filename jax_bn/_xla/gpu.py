@@ -23,9 +23,8 @@ class Gpu(Form):
         """
         if len(terms) == 1 or not self._is_tuned(axes):
             return super().sums(terms, axes)
-        return [
-            total.reshape(vector_shape(terms[0].shape, axes)) for total in one_reduce(terms, axes)
-        ]
+        vector = vector_shape(terms[0].shape, axes)
+        return [total.reshape(vector) for total in one_reduce(terms, axes)]
 
     def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
         x, terms = terms[0], prevent_reread_cotangent(terms)
@@ -41,7 +40,9 @@ class Gpu(Form):
         """Short runs, whose pivots take one kernel where the mean of a large sample takes two."""
         if self.devices == 1 and mask is None and self.is_large(x):
             merged, reduced = merge_neighbours(x.shape, axes)
-            if reduced == (0,) and len(merged) == 2 and (run := _run(merged[0], x.size)):
+            longest = _longest_run(x.size)  # Much shorter parts would cost more than they save.
+            run = _run(merged[0], longest // 2, longest)
+            if reduced == (0,) and len(merged) == 2 and run:
                 return x.reshape(merged), reduced, merged[0] // run
         return super().parts(x, mask, axes)
 
@@ -53,10 +54,12 @@ class Gpu(Form):
         return bool(axes) and self.devices is not None and self.devices <= MOST_TO_GATHER
 
 
-def _run(rows: int, size: int) -> int | None:
-    """A length of run that divides the `rows` of an array with `size` elements."""
-    longest = min(max(size // _ENOUGH_SUMS, 2 * _SHORTEST_RUN), _LONGEST_RUN)
-    return next((n for n in range(longest, _SHORTEST_RUN - 1, -1) if rows % n == 0), None)
+def _longest_run(size: int) -> int:
+    return min(max(size // _ENOUGH_SUMS, 2 * _SHORTEST_RUN), _LONGEST_RUN)
+
+
+def _run(rows: int, shortest: int, longest: int) -> int | None:
+    return next((n for n in range(longest, shortest - 1, -1) if rows % n == 0), None)
 
 
 def prevent_stored_terms(terms: Sequence[Array], axis: int, shares: int) -> Sequence[Array]:
@@ -66,8 +69,8 @@ def prevent_stored_terms(terms: Sequence[Array], axis: int, shares: int) -> Sequ
     own and write them out. It fuses them into a reduce over short ones.
     """
     shape, size = terms[0].shape, terms[0].size
-    run = _run(shape[axis] // shares, size // shares) if shares else None
-    if run is None or size <= _LONGEST_RUN * shape[-1]:
+    run = shares and _run(shape[axis] // shares, _SHORTEST_RUN, _longest_run(size // shares))
+    if not run or size <= _LONGEST_RUN * shape[-1]:
         return terms
     cut = (*shape[:axis], shape[axis] // run, run, *shape[axis + 1 :])
     return one_reduce([term.reshape(cut) for term in terms], (axis + 1,))
