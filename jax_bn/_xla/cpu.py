@@ -39,12 +39,6 @@ class Cpu(Form):
             x = x.reshape(merged)
         return super().parts(x, mask, axes)
 
-    def sample(self, x: Array, mask: Array | None, axes: Axes) -> tuple[Array, Array | None]:
-        """Finding where the valid values are takes several kernels."""
-        if mask is not None and self.is_large(x) and x.size < self.medium:
-            return x, mask
-        return super().sample(x, mask, axes)
-
     def stored(self, vectors: Sequence[Array], x: Array) -> Sequence[Array]:
         return prevent_recomputed_vectors(vectors) if self._is_tuned(x, self.medium) else vectors
 
