@@ -216,6 +216,25 @@ def test_ghost_groups_under_explicit_sharding(group_size):
     assert row.causes == ("batches differ", "never updated")
 
 
+@pytest.mark.parametrize("named", [True, False], ids=["shard_map", "explicit"])
+def test_ghost_groups_that_span_devices(named):
+    batches = DOMAINS.reshape(6, 64, WIDTH)
+
+    def row(axis_name=None, transform=lambda f: f, place=lambda x: x):
+        model = jax_bn.linen.BatchNorm(False, group_size=32, axis_name=axis_name)
+        forward = transform(lambda variables, x: model.apply(variables, x, mutable=["batch_stats"]))
+        return jax_bn.linen.diagnose(forward, variables, map(place, batches)).rows[0]
+
+    statistics = {"mean": batches.mean((0, 1)), "var": batches.var((0, 1))}
+    variables = {"batch_stats": statistics, "params": jax_bn.init(WIDTH)[0]._asdict()}
+    specs = {"in_specs": (jax.P(), jax.P("d")), "out_specs": (jax.P("d"), jax.P())}
+    with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+        options = ("d", jax.shard_map(**specs)) if named else ()
+        found = row(*options, place=lambda x: jax.device_put(x, jax.P("d")))
+    assert found.causes == ("batches differ",)
+    assert_close(found.gap, modes_apart(DOMAINS, *statistics.values()), 1e-4)
+
+
 def test_a_layer_shared_by_two_inputs():
     layer, batches = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), [(column(0, 2), column(10, 12))]
     options = {"forward": lambda layer, pair: [layer(x) for x in pair]}

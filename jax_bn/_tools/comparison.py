@@ -21,7 +21,7 @@ from jax_bn import _checks as check
 from jax_bn._core import running
 from jax_bn._core.arrays import abs_square, average, valid, widen
 from jax_bn._core.modes import measure
-from jax_bn._core.scope import run_length
+from jax_bn._core.scope import Scope, run_length
 from jax_bn._core.shards import sum_over
 from jax_bn._core.statistics import Statistics, blend
 from jax_bn._flax.layer import Call
@@ -79,24 +79,24 @@ def _sums(call: Call, batch: Statistics, size: Array) -> Sequence[Array]:
     """One call's share of each sum. That of `spikes` is squared, and in units of `size`."""
     options, shards = call.options, call.options.shards
     count, first, second = _by_example(call, batch.pivot)
-    # Ghost groups that span devices are not told apart.
     group = options.group_size
-    grouped = group is not None and run_length(count, group) == group
+    run = len(count) if group is None else run_length(count, group)
+    scope = Scope((1,), shards, group and group // run)
     count, first, second = (
-        v.reshape(-1, group, *v.shape[1:]) if grouped else v[None] for v in (count, first, second)
+        v.reshape(-1, run, *v.shape[1:]) if group else v[None] for v in (count, first, second)
     )
 
-    def total(arrays: Sequence[Array], axis: int, across_shards: bool) -> Sequence[Array]:
-        totals = [v.sum(axis, keepdims=True) for v in arrays]
-        return sum_over(shards, totals) if shards is not None and across_shards else totals
+    def by_unit(arrays: Sequence[Array]) -> Sequence[Array]:
+        """Gives each run of examples the totals of its unit."""
+        return scope.add_up([v.sum(1, keepdims=True) for v in arrays])
 
-    n, examples, *sums = total([count, jnp.sign(count), first, second], 1, not grouped)
+    n, examples, *sums = by_unit([count, jnp.sign(count), first, second])
     offset, mean_square = (average(v, n) for v in sums)
     v = jnp.maximum(mean_square - abs_square(offset), 0)
     # How far each example's two sums are from its fair share of the unit's.
     shifts = first - count * offset
     squares = second - (offset.conj() * (first + shifts)).real - count * v
-    shifts, spikes = total([abs_square(shifts), (squares / size) ** 2], 1, not grouped)
+    shifts, spikes = by_unit([abs_square(shifts), (squares / size) ** 2])
 
     s, stored = (jnp.sqrt(var + options.epsilon) for var in (v, widen(call.state.var)))
     spread = jnp.where(v > 0, v / s, 0)
@@ -109,7 +109,8 @@ def _sums(call: Call, batch: Statistics, size: Array) -> Sequence[Array]:
     chance = jnp.where(examples > 1, shifts / n**2 * examples / (examples - 1), jnp.inf)
 
     terms = [jnp.where(n > 0, n * term, 0) for term in (mismatch, level, spread, chance)]
-    return [v[0, 0] for v in total([*terms, jnp.sign(n), spikes], 0, grouped)]
+    totals = [v.sum((0, 1)) / (scope.runs_in_group or 1) for v in (*terms, jnp.sign(n), spikes)]
+    return sum_over(shards, totals) if shards and group else totals
 
 
 def _by_example(call: Call, pivot: Array) -> list[Array]:
