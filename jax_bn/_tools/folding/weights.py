@@ -122,10 +122,15 @@ def _masks(chain: Chain) -> list[Var]:
 
 def _ignoring_bad_values(multiply: Callable[[Array, Array], Array]) -> Callable[..., Array]:
     """Keeps NaN padding out of the kernel's gradient, which the scale's is now computed from."""
+
+    def finite(x: Array) -> Array:
+        """Without the barrier, a CPU selects inside a transposing copy, which is far slower."""
+        return lax.optimization_barrier(jnp.where(jnp.isfinite(x), x, 0))
+
     guarded = jax.custom_jvp(multiply)
     guarded.defjvps(
         lambda dx, _, x, kernel: multiply(dx, kernel),
-        lambda d_kernel, _, x, kernel: multiply(jnp.where(jnp.isfinite(x), x, 0), d_kernel),
+        lambda d_kernel, _, x, kernel: multiply(finite(x), d_kernel),
     )
     return guarded
 
