@@ -336,3 +336,42 @@ def test_a_bfloat16_kernel_at_a_large_mean(accumulator, known):
         return np.abs((f(x) if known else f(x, w, mean, std)) - (exact - mean) / std).max()
 
     assert error(folded(fn)) <= 2 * error(jax.jit(fn))
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [(jnp.bfloat16, 100), (jnp.float32, 1e6)])
+def test_arguments_that_cannot_be_checked_are_accurate_at_any_mean(dtype, largest):
+    """The scale's gradient is also off by a few roundings of `mean / std` times the bias's."""
+    w, g = (draw(5, 16, 32) / 4).astype(dtype), oracle.normal(1, 256, 32, mean=1).astype(dtype)
+    scale, eps = draw(6, 32), float(jnp.finfo(dtype).eps)
+
+    def fn(w, scale, x, mean, std):
+        return ((x @ w - mean) / std * scale).astype(dtype)
+
+    # Some versions of XLA would skip the rounding that `fn` asks for.
+    @functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    def both(*args):
+        runs = (jax.vjp(f, w, scale, *args) for f in (folded(fn), fn))
+        return [(y, *pullback(g)[:2]) for y, pullback in runs]
+
+    for size in (0, largest / 10, largest):
+        x = oracle.normal(0, 256, 16, mean=size).astype(dtype)
+        z, wide = oracle.wide(x) @ oracle.wide(w), oracle.wide(g)
+        mean, std = np.float32(z.mean(0)), np.float32(z.std(0))
+        x_hat = (z - mean) / std
+        exact = x_hat * scale, oracle.wide(x).T @ wide * scale / std, (wide * x_hat).sum(0)
+        ours, theirs = (
+            np.array([np.linalg.norm(oracle.wide(a) - b) for a, b in zip(run, exact, strict=True)])
+            for run in both(x, mean, std)
+        )
+        assert folded(fn).count(w, scale, x, mean, std) == 1
+        allowance = [0, 0, 4 * eps * np.linalg.norm(mean / std * wide.sum(0))]
+        assert (ours <= 2.5 * theirs + allowance).all(), (size, ours, theirs)
+
+
+@pytest.mark.parametrize("name", ["infinite scale", "NaN scale", "kernel overflows"])
+def test_an_overflow_that_cannot_be_checked_shows_in_its_own_features(name):
+    x, w, scale, mean = EXTREME[name]
+    y = jax.jit(folded(lambda x, w, scale, mean: (x @ w - mean) * scale))(x, w, scale, mean)
+    fits = abs(oracle.wide(w) * scale).max(0) < np.finfo(np.float32).max
+    assert not np.isfinite(y[:, ~fits]).any()
+    assert_close(y[:, fits], ((x @ w - mean) * scale)[:, fits])
