@@ -193,53 +193,124 @@ def test_a_model_with_a_transform_inside_keeps_its_weights(transform):
     for holder in HOLDERS.values():
         assert folded(holder(model)).count(X) == 2
     assert_close([folded(model)(X), folded(Lifted.__call__)(model, X)], [expected] * 2)
-    with pytest.raises(Exception, match="trace level"):  # As under `jax.jit`.
+    with pytest.raises(ValueError, match="holds through another object"):
         folded(Predictor(model))(X)
     assert_untouched(model, leaves)
 
 
-@pytest.mark.parametrize(
-    "holder",
-    [
-        HOLDERS["global"],
-        Predictor,
-        lambda m: lambda x: jax.jit(lambda: m(x))(),
-        lambda m: lambda x: jax.lax.cond(True, jax.jit(lambda x: m(x)), abs, x),
-    ],
-    ids=["global", "object", "nested jit", "jit in a cond"],
-)
-def test_every_call_reads_the_current_weights(holder):
+def behind_a_jit(model):
+    return jax.jit(lambda x: model(x))
+
+
+@pytest.mark.parametrize("holder", [HOLDERS["model"], HOLDERS["global"], Predictor, behind_a_jit])
+def test_every_shape_gets_the_weights_of_the_first_call(holder):
     model = nnx.view(Net(), **INFERENCE)
-    predict = folded(fn := holder(model))
+    predict = folded(holder(model))
     before = predict(X)
     model.frozen.mean[...] = jnp.asarray(B)
     after = jax.jit(Net.__call__)(model, X)
-    assert_close([predict(X), predict(X[:2]), folded(fn)(X)], [after, after[:2], after])
+    assert_close([predict(X), predict(X[:2]), jax.jit(predict)(X)], [before, before[:2], before])
+    assert_close(folded(holder(model))(X), after)
     assert (after != before).any()
 
 
-def test_it_compiles_again_only_for_a_change_that_it_would_read():
-    traces, model = [], nnx.view(Net(), **INFERENCE)
-    held = {"w": W.copy(), "model": model, "unread": jnp.zeros(3)}
-    predict = folded(lambda x: traces.append(1) or held["model"](layer(x, held["w"])))
-    first = predict(X)
-    held["unread"] += 1
-    nnx.update(model, jax.tree.map(jnp.copy, nnx.state(model)))
-    assert (predict(X) == first).all() and len(traces) == 1
+def test_folding_again_reads_the_weights_inside_a_nested_jit():
+    held = {"w": jnp.asarray(W)}
+
+    def predict(x):
+        return jax.jit(lambda: layer(x, held["w"]))()
+
+    first = folded(predict)(X)
     held["w"] *= 2
-    assert (predict(X) != first).any() and len(traces) == 2
-    model.train()
-    with pytest.raises(Exception, match="Cannot mutate"):
-        predict(X)
+    assert_close([first, folded(predict)(X)], [layer(X), layer(X, 2 * W)])
+
+
+def one_element(held):
+    held["table"][5_000] += 1
+
+
+CHANGES = {
+    "a number": lambda held: held.update(gain=3.0),
+    "one element of a NumPy array": one_element,
+    "an array in a long list": lambda held: held["list"].append(2 * S),
+    "a mode": lambda held: held.update(activation=jnp.sin),
+    "an array in a cond": lambda held: held.update(inner=jnp.asarray(B)),
+    "a donated array": lambda held: (held["w"].delete(), held.update(w=jnp.asarray(-W))),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_cannot_be_undone_is_not_mixed_in(change):
+    held = {"gain": 2.0, "table": np.ones(9_999, np.float32), "list": [None] * 10_001 + [S]}
+    held |= {"activation": jnp.tanh, "inner": jnp.asarray(S), "w": jnp.array(W)}
+
+    def fn(x):
+        x = jax.lax.cond(True, jax.jit(lambda x: x + held["inner"]), abs, x)
+        y = held["activation"](layer(x, held["w"], held["list"][-1]))
+        return y * held["gain"] + jnp.sum(held["table"])
+
+    predict = folded(fn)
+    jax.eval_shape(predict, X)
+    CHANGES[change](held)
+    with pytest.raises(ValueError, match="Call folded again"):
+        predict(X[:2])
+
+
+def test_calls_may_read_different_constants():
+    heads = {"a": jnp.asarray(W), "b": jnp.asarray(-W)}
+
+    def fn(x, head):
+        return layer(x, heads[head]).mean(0) + np.arange(len(x)).sum()
+
+    predict = folded(fn)
+    expected = {(n, head): fn(X[:n], head) for head in "ab" for n in (8, 2)}
+    for n, head in [(8, "a"), (2, "a"), (8, "b")]:
+        assert_close(predict(X[:n], head), expected[n, head])
+    heads["b"] *= 2
+    assert_close(predict(X[:2], "b"), expected[2, "b"])
+    heads["a"] = heads["b"]
+    with pytest.raises(ValueError, match="Call folded again"):
+        predict(X[:3], "b")
+
+
+def test_a_change_is_seen_where_only_a_later_call_reads_it():
+    gains = {"a": 2.0, "b": 3.0}
+    predict = folded(lambda x, head: x * gains[head])
+    assert_close([predict(X, "a"), predict(X, "b")], [2 * X, 3 * X])
+    gains["b"] = 4.0
+    with pytest.raises(ValueError, match="Call folded again"):
+        predict(X[:2], "b")
+
+
+def test_a_call_under_a_named_axis_is_not_traced_again_outside_it():
+    predict = folded(lambda x, axis: jax.lax.psum(layer(x), axis) if axis else layer(x))
+    summed = jax.vmap(lambda x: predict(x, "i"), axis_name="i")(X[None])
+    assert_close(summed[0], predict(X, None))
+
+
+def test_a_new_shape_is_traced_once():
+    traces, model = [], nnx.view(Net(), **INFERENCE)
+    predict = folded(lambda x: traces.append(len(x)) or model(x))
+    for n in (8, 2, 8):
+        jax.eval_shape(predict, X[:n])
+    assert traces == [8, 2]
 
 
 @pytest.mark.parametrize("kind", ["ref", "hijax"])
-def test_mutable_variables_are_read_on_each_call(kind):
+def test_mutable_variables_are_read_as_under_jit(kind):
     with nnx.var_defaults(**{kind: True}):
         rngs = nnx.Rngs(0)
         norm = nnx.BatchNorm(4, use_running_average=True, rngs=rngs)
         model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), norm)
-    predict = folded(model)
-    predict(X)
+    predict, jitted = folded(model), jax.jit(lambda x: model(x))
+    before = predict(X), jitted(X)
+    for fn, *args in [(lambda x: model(x).mean(),), (lambda m, x: m(x).mean(), model)]:
+        mean = folded(fn)  # Each size has constants of its own.
+        assert_close([mean(*args, X[:n]) for n in (8, 2)], [before[1][:n].mean() for n in (8, 2)])
     norm.mean[...] = jnp.asarray(B)
-    assert_close([predict(X), folded(lambda m, x: m(x))(model, X)], [model(X)] * 2)
+    assert_close([predict(X), folded(lambda m, x: m(x))(model, X)], [jitted(X), model(X)])
+    if (jitted(X) == before[1]).all():  # Newer JAX takes a hijax variable for a constant.
+        with pytest.raises(ValueError, match="Call folded again"):
+            predict(X[:2])
+    else:
+        assert_close(predict(X[:2]), model(X[:2]))

@@ -1,6 +1,9 @@
 """A fused model against the model that it came from."""
 
+import functools
 import pickle
+import re
+import warnings
 
 import flax.linen as nn
 import folding_models
@@ -23,6 +26,7 @@ from folding_checks import (
 import jax_bn.linen
 import jax_bn.nnx
 from jax_bn.linen._layers import find_layers
+from jax_bn.nnx._layers import inventory
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -33,13 +37,23 @@ def weights(model, *args, **kwargs):
     return trained(jax.eval_shape(lambda: model.init(KEY, *args, **kwargs)))
 
 
+def with_reasons(fuse, *args):
+    """The result, and why each layer that the warning names was left."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = fuse(*args)
+    text = "".join(str(w.message) for w in caught if w.filename == __file__)
+    return result, dict(re.findall(r"\n  (.*?): (.*)", text))
+
+
 def fuse_linen(model, x, tolerance=1e-4):
-    """Checks the outputs, and returns the fused model, its variables and the norms left."""
-    variables = weights(model, x)
-    fused, new = jax_bn.linen.fuse(model, variables, jax.ShapeDtypeStruct(x.shape, x.dtype))
+    """Checks the outputs, and returns the fused model, its variables and why each norm is left."""
+    variables, shape = weights(model, x), jax.ShapeDtypeStruct(x.shape, x.dtype)
+    (fused, new), left = with_reasons(jax_bn.linen.fuse, model, variables, shape)
     both = jax.jit(lambda: (fused.apply(new, x), model.apply(variables, x)))
     assert_close(*both(), tolerance)
-    return fused, new, list(find_layers(new))
+    assert left.keys() == find_layers(new).keys()
+    return fused, new, list(left.values())
 
 
 def run(model, x):
@@ -47,25 +61,29 @@ def run(model, x):
 
 
 def fuse_nnx(model, x):
-    """Checks the outputs, and returns how many norms are left."""
+    """Checks the outputs, and returns why each norm is left."""
     nnx.update(model, trained(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))))
     original = nnx.view(model, use_running_average=True, raise_if_not_found=False)
-    jax_bn.nnx.fuse(model, x)
+    _, left = with_reasons(jax_bn.nnx.fuse, model, x)
     assert_close(run(model, x), run(original, x), 1e-4)
-    return len(jax.tree.leaves(nnx.state(model, nnx.BatchStat))) // 2
+    assert left.keys() == inventory(model).keys()
+    return list(left.values())
 
 
 @pytest.mark.parametrize("seed", range(6, 12))
 def test_a_random_linen_model(seed):
     _, _, left = fuse_linen(folding_models.Linen(folding_models.recipe(seed)), X)
     assert not left or folding_models.recipe(seed)[0] == "bridged"
+    assert all("bridge" in reason for reason in left)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_nnx_model(seed):
     model = folding_models.nnx_model(seed)
     subclassed = sum(type(m) is folding_models.NnxSubclass for _, m in nnx.iter_modules(model))
-    assert fuse_nnx(model, X) == subclassed or model.kind == "bridged"
+    left, cause = fuse_nnx(model, X), "bridge" if model.kind == "bridged" else "__call__"
+    assert len(left) == subclassed or model.kind == "bridged"
+    assert all(cause in reason for reason in left)
 
 
 class Compact(nn.Module):
@@ -120,47 +138,70 @@ def ensemble(_, x):
     return member(lambda _, x: norm()(nn.Conv(4, (2, 2), use_bias=False)(x)))(x)
 
 
+def hand_written(module, x):
+    mean, var = (
+        module.variable("batch_stats", f"running_{n}", jnp.ones, 4) for n in ("mean", "var")
+    )
+    return (dense(x) - mean.value) / jnp.sqrt(var.value)
+
+
+def only_at_init(module, x):
+    return norm()(dense(x)) if module.is_initializing() else x
+
+
 def dense(x, **options):
     return nn.Dense(4, **options)(x)
 
 
 LINEN = {
-    "depthwise": (0, lambda _, x: norm()(nn.Conv(8, (3, 3), 1, feature_group_count=4)(x))),
-    "transposed": (
-        0,
-        lambda _, x: nn.BatchNorm(True)(
-            nn.ConvTranspose(4, (2, 2), use_bias=False, transpose_kernel=True)(x)
-        ),
+    "depthwise": lambda _, x: norm()(nn.Conv(8, (3, 3), 1, feature_group_count=4)(x)),
+    "transposed": lambda _, x: nn.BatchNorm(True)(
+        nn.ConvTranspose(4, (2, 2), use_bias=False, transpose_kernel=True)(x)
     ),
-    "two feature axes": (
-        0,
-        lambda _, x: norm(axis=(-2, -1))(nn.DenseGeneral((2, 3), use_bias=False)(x)),
+    "two feature axes": lambda _, x: norm(axis=(-2, -1))(
+        nn.DenseGeneral((2, 3), use_bias=False)(x)
     ),
-    "no scale or bias": (0, lambda _, x: norm(use_scale=False, use_bias=False)(dense(x))),
-    "debiased": (0, lambda _, x: norm(debias=True)(dense(x))),
-    "a norm on each side": (0, lambda _, x: norm()(dense(norm(use_bias=False)(x)))),
-    "norm before a flatten": (0, lambda _, x: dense(norm()(x).reshape(4, -1), use_bias=False)),
-    "a scale after the norm": (0, lambda _, x: norm()(dense(x)) * X[0] + 1),
-    "shared norm": (0, shared_norm),
-    "ensemble": (0, ensemble),
-    "two norms in a row": (1, lambda _, x: norm()(norm()(dense(x)))),
-    "a scale in between": (2, lambda _, x: norm()(dense(norm()(x) / 2) / 2)),
-    "padded": (1, lambda _, x: nn.Conv(4, (3, 3))(norm()(x))),
-    "masked": (1, lambda _, x: norm()(dense(x), mask=x[..., :1] > 0)),
-    "weight norm": (1, lambda _, x: norm()(nn.WeightNorm(nn.Dense(4), use_scale=False)(x))),
-    "shared layer": (2, shared_layer),
-    "layer used alone too": (1, layer_used_alone_too),
-    "norm used alone too": (1, norm_used_alone_too),
-    "norm twice": (1, norm_twice),
-    "kernel read by the parent": (1, kernel_read_by_the_parent),
-    "no place for a bias": (1, no_place_for_a_bias),
+    "no scale or bias": lambda _, x: norm(use_scale=False, use_bias=False)(dense(x)),
+    "debiased": lambda _, x: norm(debias=True)(dense(x)),
+    "a norm on each side": lambda _, x: norm()(dense(norm(use_bias=False)(x))),
+    "norm before a flatten": lambda _, x: dense(norm()(x).reshape(4, -1), use_bias=False),
+    "a scale after the norm": lambda _, x: norm()(dense(x)) * X[0] + 1,
+    "shared norm": shared_norm,
+    "ensemble": ensemble,
+}
+LEFT = {
+    "two norms in a row": (1, "arithmetic lies", lambda _, x: norm()(norm()(dense(x)))),
+    "a scale in between": (2, "arithmetic lies", lambda _, x: norm()(dense(norm()(x) / 2) / 2)),
+    "after an activation": (1, "not next to", lambda _, x: norm()(jnp.tanh(dense(x)))),
+    "padded": (1, "pads", lambda _, x: nn.Conv(4, (3, 3))(norm()(x))),
+    "masked": (1, "mask", lambda _, x: norm()(dense(x), mask=x[..., :1] > 0)),
+    "a prior": (1, "batch's own", lambda _, x: norm(prior=4)(dense(x))),
+    "float16": (1, "float16", lambda _, x: norm()(dense(x, dtype=jnp.float16))),
+    "weight norm": (
+        1,
+        "no kernel and bias",
+        lambda _, x: norm()(nn.WeightNorm(nn.Dense(4), use_scale=False)(x)),
+    ),
+    "shared layer": (2, "something else", shared_layer),
+    "layer used alone too": (1, "something else", layer_used_alone_too),
+    "norm used alone too": (1, "something else", norm_used_alone_too),
+    "norm twice": (1, "arithmetic lies", norm_twice),
+    "kernel read by the parent": (1, "something else", kernel_read_by_the_parent),
+    "no place for a bias": (1, "no kernel and bias", no_place_for_a_bias),
+    "hand-written": (1, "running_mean", hand_written),
+    "never called": (1, "does not reach", only_at_init),
 }
 
 
 @pytest.mark.parametrize("name", LINEN)
 def test_linen_layers(name):
-    left, forward = LINEN[name]
-    assert len(fuse_linen(Compact(forward), IMAGES)[2]) == left
+    assert not fuse_linen(Compact(LINEN[name]), IMAGES)[2]
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_each_layer_that_is_left_is_named_with_its_reason(name):
+    count, cause, forward = LEFT[name]
+    assert [cause in reason for reason in fuse_linen(Compact(forward), IMAGES)[2]] == [True] * count
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, None])
@@ -226,7 +267,7 @@ def network(norm=jax_bn.nnx.BatchNorm):
 def test_a_fused_nnx_model_is_a_model(tmp_path):
     model, other = network(), network(nnx.BatchNorm)
     model.eval()
-    assert fuse_nnx(model, IMAGES) == 0
+    assert not fuse_nnx(model, IMAGES)
     expected = run(model, IMAGES)
     assert not primitives(model, IMAGES) & NORM_ARITHMETIC
     jax_bn.nnx.fuse(other, jax.ShapeDtypeStruct(IMAGES.shape, IMAGES.dtype))
@@ -258,13 +299,29 @@ def test_an_nnx_variable_that_two_modules_share_is_left(shared):
     first, second = (block.layers[int(shared == "mean")] for block in blocks)
     setattr(second, shared, getattr(first, shared))
     blocks[0].unused = blocks[1]
-    assert fuse_nnx(blocks[0], X) >= 1 and isinstance(blocks[0].layers[1], nnx.BatchNorm)
+    assert fuse_nnx(blocks[0], X) and isinstance(blocks[0].layers[1], nnx.BatchNorm)
+
+
+def test_an_example_that_makes_two_calls_keeps_both_right():
+    class Both(nnx.Sequential):
+        def __call__(self, x):
+            return super().__call__(x), self.layers[0](x)
+
+    variables = weights(Net(), X)
+    fuse = functools.partial(jax_bn.linen.fuse, method=lambda net, x: (net(x), net.dense(x)))
+    (reason,) = fuse_nnx(Both(*network().layers[:2]), IMAGES)
+    assert "something else" in reason
+    assert with_reasons(fuse, Net(), variables, X)[1] == {"norm": reason}
 
 
 def test_a_layer_that_cannot_be_folded_accurately_is_left():
     model = network()
     model.layers[4].mean[...] = jnp.full(4, 1e4)
-    jax_bn.nnx.fuse(model, IMAGES)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        jax_bn.nnx.fuse(model, IMAGES)
+    assert isinstance(model.layers[1], nnx.BatchNorm)
+    with pytest.warns(UserWarning, match="left 1 of 2 .*\n  layers/4: its mean is too large"):
+        jax_bn.nnx.fuse(model, IMAGES)
     assert [isinstance(model.layers[i], nnx.BatchNorm) for i in (1, 4)] == [False, True]
 
 

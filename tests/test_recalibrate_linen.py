@@ -170,6 +170,31 @@ def test_one_trace_for_each_shape_and_the_input_is_untouched():
     assert not variables["batch_stats"]["mean"].any()
 
 
+def test_a_second_call_sees_what_forward_closes_over_as_it_is_now():
+    class Config:
+        shift = 0.0
+
+    model, table, held = BatchNorm(False), np.zeros(2, np.float32), {"scale": jnp.ones(())}
+    variables = model.init(jax.random.key(0), ALL)
+
+    def forward(variables, x):
+        x = x * held["scale"] + table + Config.shift
+        return model.apply(variables, x, mutable=["batch_stats"])
+
+    def check(x, ddof=0):
+        assert_pooled(recalibrate(forward, variables, [ALL])["batch_stats"], x, ddof)
+
+    check(ALL)
+    held["scale"] *= 2
+    check(2 * ALL)
+    table += 1
+    check(2 * ALL + 1)
+    Config.shift = 2.0
+    check(2 * ALL + 3)
+    model = BatchNorm(False, ddof=1)
+    check(2 * ALL + 3, ddof=1)
+
+
 class OwnAverage(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -10,7 +10,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jax_bn._tools.tally import MARK
 
-_DRAWS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform", "threefry2x32"}
+#: The primitives that draw random numbers.
+DRAWS = {"random_bits", "random_gamma", "rng_bit_generator", "rng_uniform", "threefry2x32"}
 
 
 class Traced:
@@ -59,7 +60,7 @@ class Traced:
         needed, used = dce_jaxpr(self._jaxpr, [path in paths for path in self._outputs])
         first = len(self._inputs) - len(self._batch)
         keys = [i for i, leaf in enumerate(self._inputs) if used[i] and _is_key(leaf)]
-        draws = any(step.primitive.name in _DRAWS for step in _steps(needed))
+        draws = any(step.primitive.name in DRAWS for step in _steps(needed))
         return draws and not (keys and min(keys) >= first)
 
 

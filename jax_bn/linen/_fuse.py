@@ -3,13 +3,12 @@
 from typing import Any, TypeVar
 
 import flax.linen as nn
-from flax.core import FrozenDict, freeze
 from flax.errors import ModifyScopeVariableError
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 
 from jax_bn._tools.folding.fusion import Edit, Model, fusion
 from jax_bn.linen._fused import SKIPPABLE, Changes, marking_norms
-from jax_bn.linen._layers import Variables, find_layers, inventory
+from jax_bn.linen._layers import Variables, edited, find_layers, inventory
 from jax_bn.linen._module import STATS
 from jax_bn.linen._subclass import diverted
 
@@ -20,7 +19,7 @@ def fuse(module: M, variables: Variables, *args: Any, **kwargs: Any) -> tuple[M,
     """Returns a module and variables in which batch norm is folded into the kernels next to it.
 
     The fused layers lose their variables, and a linear layer that had no bias gains one. Layers
-    that cannot be folded stay as they are; `jax_bn.folded(...).explain` says why.
+    that cannot be folded stay as they are, and one warning names each of them and says why.
 
     Args:
         module: A Linen module, with Flax's batch norm layers or ours. It is untouched.
@@ -40,38 +39,31 @@ def fuse(module: M, variables: Variables, *args: Any, **kwargs: Any) -> tuple[M,
         raise TypeError(f"module is {module!r}; expected an instance of a Linen module.")
     if kwargs.get("mutable"):
         raise ValueError("mutable was given; expected a call in inference, which needs none.")
-    usable = [path for path, layer in inventory(variables).items() if not layer.obstacle]
-    layers = find_layers(variables)
+    left = {path: layer.obstacle for path, layer in inventory(variables).items() if layer.obstacle}
+    layers = {path: names for path, names in find_layers(variables).items() if path not in left}
     stored = flatten_dict(dict(variables))
     values = {key: nn.meta.unbox(v) for key, v in stored.items() if key[0] in ("params", STATS)}
     values = {key: value for key, value in values.items() if hasattr(value, "dtype")}
-    norms = {path: [key for key in values if key[1:-1] == layers[path]] for path in usable}
+    norms = {path: [key for key in values if key[1:-1] == names] for path, names in layers.items()}
 
-    def edited(edit: Edit) -> tuple[M, Variables]:
+    def fused(edit: Edit) -> tuple[M, Variables]:
         gone = {key for path in edit.removed for key in norms[path]}
-        flat = stored | {key: _boxed_like(stored.get(key), v) for key, v in edit.values.items()}
-        tree = unflatten_dict({key: value for key, value in flat.items() if key not in gone})
         follower = {key: layers[path] for path, key in edit.biases.items()}
         changes = Changes(
             tuple((layers[path], dtype) for path, dtype in edit.removed.items()),
             tuple((key[1:-1], follower.get(key)) for key in edit.values if key not in stored),
         )
-        tree = freeze(tree) if isinstance(variables, FrozenDict) else tree
-        return diverted(module, changes), tree
+        return diverted(module, changes), edited(variables, edit.values, gone)
 
     def call(edit: Edit, *args: Any, **kwargs: Any) -> Any:
-        copy, new = edited(edit)
+        copy, new = fused(edit)
         with marking_norms():
             return copy.apply(new, *args, **kwargs)
 
     try:
-        return edited(fusion(Model(call, values, norms, SKIPPABLE), args, kwargs))
+        return fused(fusion(Model(call, values, norms, left, SKIPPABLE), args, kwargs))
     except ModifyScopeVariableError as error:
         raise ValueError(
             "The example call writes to the model's variables, as in training mode; expected a "
             f"call in inference, such as one with train=False. {error}"
         ) from error
-
-
-def _boxed_like(old: Any, value: Any) -> Any:
-    return old.replace_boxed(value) if isinstance(old, nn.meta.AxisMetadata) else value

@@ -1,6 +1,6 @@
 """Finding the batch norm layers of a Linen model, in its variables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import flax.linen as nn
@@ -51,17 +51,26 @@ def own(variables: Variables, collection: str, names: Names = ()) -> dict[str, A
 
 
 def written(variables: Variables, values: Mapping[str, Mapping[str, Any]]) -> Variables:
-    """A copy of `variables` with `values[path][name]` put in, inside any metadata."""
-    flat = flatten_dict(dict(variables), keep_empty_nodes=True)
+    """A copy of `variables` with `values[path][name]` put in, unless it is `None`."""
     layers = find_layers(variables)
-    for path, fields in values.items():
-        for name, value in fields.items():
-            key = ("params" if name in Params._fields else STATS, *layers[path], name)
-            if isinstance(flat.get(key), nn.meta.AxisMetadata):
-                flat[key] = flat[key].replace_boxed(value)
-            elif value is not None:
-                flat[key] = value
-    result = unflatten_dict(flat)
+    new = {
+        ("params" if name in Params._fields else STATS, *layers[path], name): value
+        for path, fields in values.items()
+        for name, value in fields.items()
+        if value is not None
+    }
+    return edited(variables, new)
+
+
+def edited(
+    variables: Variables, new: Mapping[Names, Any], gone: Collection[Names] = ()
+) -> Variables:
+    """A copy of `variables` with the `new` values, inside any metadata, and without the `gone`."""
+    flat = flatten_dict(dict(variables), keep_empty_nodes=True)
+    for key, value in new.items():
+        boxed = isinstance(flat.get(key), nn.meta.AxisMetadata)
+        flat[key] = flat[key].replace_boxed(value) if boxed else value
+    result = unflatten_dict({key: value for key, value in flat.items() if key not in gone})
     return freeze(result) if isinstance(variables, FrozenDict) else result
 
 

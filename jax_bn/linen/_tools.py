@@ -38,7 +38,8 @@ def recalibrate(
 
     Args:
         forward: `forward(variables, batch)` returns `model.apply(..., mutable=["batch_stats"])`,
-            with the whole model in either mode. It is compiled once for each batch shape.
+            with the whole model in either mode. It is compiled once for each batch shape, and
+            again if anything that it closes over has changed.
         variables: The model's variables.
         batches: Any iterable, read once. Batches may differ in size, and hold PyTorch tensors.
         where: `where(path)` picks the layers to recalibrate. The others run as frozen layers.

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_bn._tools.folding.fusion import Edit, Key, Model, fusion
 from jax_bn._tools.paths import joined
-from jax_bn.nnx._layers import find_layers
+from jax_bn.nnx._layers import find_layers, inventory
 from jax_bn.nnx._module import BatchNorm
 from jax_bn.nnx._settings import value_of
 
@@ -31,7 +31,7 @@ def fuse(model: nnx.Module, *args: Any, **kwargs: Any) -> None:
     """Folds batch norm layers into the kernels next to them, in place, and calls `model.eval()`.
 
     The fused layers lose their variables, and a linear layer that had no bias gains one. Layers
-    that cannot be folded stay as they are; `jax_bn.folded(model).explain` says why.
+    that cannot be folded stay as they are, and one warning names each of them and says why.
 
     Args:
         model: An NNX module, with Flax's batch norm layers or ours.
@@ -55,25 +55,36 @@ def fuse(model: nnx.Module, *args: Any, **kwargs: Any) -> None:
         _apply(edit, copy)
         return copy(*args, **kwargs)
 
-    values, norms = _unshared(model)
-    _apply(fusion(Model(call, values, norms), args, kwargs), model)
+    values, owners = _unshared(model), find_layers(model)
+    norms, left = dict[str, list[Key]](), dict[str, str]()
+    for path, layer in inventory(model).items():
+        keys = [key for key in values if joined(key[:-1]) == path]
+        if reason := layer.obstacle or _obstacle(owners[path], keys):
+            left[path] = reason
+        else:
+            norms[path] = keys
+    _apply(fusion(Model(call, values, norms, left), args, kwargs), model)
 
 
-def _unshared(model: nnx.Module) -> tuple[dict[Key, Array], dict[str, list[Key]]]:
-    """The values of the modules that share no variable with another, and the norms among them."""
-    modules = _modules(model)
-    holders = Counter(id(v) for module in modules.values() for v in _variables(module).values())
-    layers = find_layers(model)
-    values, norms = dict[Key, Array](), dict[str, list[Key]]()
-    for names, module in modules.items():
-        variables = _variables(module)
-        if all(holders[id(variable)] == 1 for variable in variables.values()):
-            own = {(*names, name): value_of(variable) for name, variable in variables.items()}
-            values |= {key: value for key, value in own.items() if hasattr(value, "dtype")}
-            # A subclass with its own `__call__` may do more than normalise.
-            if joined(names) in layers and type(module).__call__ in _LAYER_CALLS:
-                norms[joined(names)] = list(own)
-    return values, norms
+def _unshared(model: nnx.Module) -> dict[Key, Array]:
+    """The values of the modules that share no variable with another."""
+    modules = {names: _variables(module) for names, module in _modules(model).items()}
+    holders = Counter(id(variable) for own in modules.values() for variable in own.values())
+    return {
+        (*names, name): value_of(variable)
+        for names, own in modules.items()
+        if all(holders[id(variable)] == 1 for variable in own.values())
+        for name, variable in own.items()
+        if hasattr(value_of(variable), "dtype")
+    }
+
+
+def _obstacle(owner: Any, keys: list[Key]) -> str | None:
+    if isinstance(owner, dict | nnx.bridge.ToNNX):
+        return "it is inside a bridge"
+    if type(owner).__call__ not in _LAYER_CALLS:
+        return "it has a __call__ of its own, which may do more than normalise"
+    return None if keys else "it shares a variable with another module"
 
 
 def _apply(edit: Edit, model: nnx.Module) -> None:

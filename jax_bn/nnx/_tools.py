@@ -44,7 +44,8 @@ def recalibrate(
         model: The model.
         batches: Any iterable, read once. Batches may differ in size, and hold PyTorch tensors.
         forward: `forward(model, batch)` runs the model that it is given; by default, it is
-            `model(batch)`. It is compiled once for each batch shape.
+            `model(batch)`. It is compiled once for each batch shape, and again if anything that it
+            closes over has changed.
         where: `where(path)` picks the layers to recalibrate. The others run as frozen layers.
         prior: How many examples the old statistics count for, in a blend with the new.
 

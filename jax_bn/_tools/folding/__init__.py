@@ -2,7 +2,7 @@
 
 `transform` is the public function. The rest runs in this order:
 
-1. `tracing` traces a call, with the help of `arguments` and `closure`, into a flat `program`.
+1. `tracing` traces a call, with the help of `arguments` and `constants`, into a flat `program`.
 2. `sites` works out which of its values are known ahead of the call.
 3. `chains` finds the scales and shifts around each product, with the help of `elements`.
 4. `plan` chooses those that are safe to fold, and `weights` does their arithmetic.

@@ -36,9 +36,9 @@ def pack(tree: Any) -> list[Any]:
 
     A variable that is in several places is packed once, so that it is still shared when unpacked.
     """
-    nodes, outer = jax.tree.flatten(tree, _is_variable)
+    nodes, outer = jax.tree.flatten(tree, is_variable)
     first: dict[int, int] = {}
-    places = [first.setdefault(id(x), i) if _is_variable(x) else i for i, x in enumerate(nodes)]
+    places = [first.setdefault(id(x), i) if is_variable(x) else i for i, x in enumerate(nodes)]
     leaves, inner = jax.tree.flatten({place: nodes[place] for place in places})
     parts = (outer, inner, tuple(places), *leaves)
     return [x if _is_traced(x) else _Static.of(x) for x in parts]
@@ -82,15 +82,15 @@ def observe(run: Callable[[], Any], trees: dict[str, Any]) -> tuple[Any, dict[st
     models = {
         name: arg
         for name, arg in trees.items()
-        if any(map(_is_variable, jax.tree.leaves(arg, _is_variable)))
+        if any(map(is_variable, jax.tree.leaves(arg, is_variable)))
     }
-    before = _leaves(models, _is_variable)
+    before = _leaves(models, is_variable)
     values = {name: jax.tree.leaves(variable) for name, variable in variables(models).items()}
     structures: dict[str, Any] = {name: jax.tree.structure(m) for name, m in models.items()}
 
     result = run()
 
-    after = _leaves(models, _is_variable)
+    after = _leaves(models, is_variable)
     for name in before | after:
         if before.get(name) is not after.get(name):
             raise lost(name)
@@ -113,15 +113,15 @@ def write_back(arguments: Arguments, changes: dict[str, Any]) -> None:
 
 def variables(trees: dict[str, Any]) -> dict[str, Any]:
     """The NNX variables in `trees`, by name."""
-    return {name: x for name, x in _leaves(trees, _is_variable).items() if _is_variable(x)}
+    return {name: x for name, x in _leaves(trees, is_variable).items() if is_variable(x)}
 
 
 def _is_traced(leaf: Any) -> bool:
     """An NNX variable is a leaf only if it is a JAX value itself, as with `hijax=True`."""
-    return isinstance(leaf, (*_ARRAYS, jax.core.Tracer)) or _is_variable(leaf)
+    return isinstance(leaf, (*_ARRAYS, jax.core.Tracer)) or is_variable(leaf)
 
 
-def _is_variable(node: Any) -> bool:
+def is_variable(node: Any) -> bool:
     """Recognizes an `nnx.Variable` without importing Flax."""
     return hasattr(type(node), "set_raw_value")
 

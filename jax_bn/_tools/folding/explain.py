@@ -74,12 +74,10 @@ def _entries(plan: Plan, site: Site, paths: Mapping[Var, list[str]]) -> Iterator
 
 def _reasons_inside(program: Program, step: Step) -> Iterator[str]:
     """One for each norm in a call that is never folded."""
-    if step.kind == "custom_jvp" and _is_our_training(step):
-        yield _TRAINING
-    for inner in (nested for called in step.inner_programs() for nested in called.walk()):
-        yield from (
-            _TRAINING for s in inner.steps if s.kind == "custom_jvp" and _is_our_training(s)
-        )
+    nested = [inner for called in step.inner_programs() for inner in called.walk()]
+    steps = [step, *(each for inner in nested for each in inner.steps)]
+    yield from (_TRAINING for s in steps if s.kind == "custom_jvp" and _is_our_training(s))
+    for inner in nested:
         for norm in _norms(inner, lambda var: False):
             inputs = sorted(step.inputs, key=size_of)
             measured = step.kind == "custom_jvp" and inputs[-1] in program.reads(inputs[:-1])

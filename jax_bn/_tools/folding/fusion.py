@@ -5,6 +5,7 @@ kernel's key, with `"bias"` last.
 """
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
@@ -19,12 +20,16 @@ from jax.extend.core import Var
 
 from jax_bn._tools.folding import arguments, chains, plan, weights
 from jax_bn._tools.folding.chains import Chain, Side, Term
+from jax_bn._tools.folding.explain import explanation
 from jax_bn._tools.folding.program import Step, size_of, type_of
 from jax_bn._tools.folding.sites import PRODUCTS, Site
 from jax_bn._tools.folding.tracing import trace
 from jax_bn._tools.inventory import like
 
 Key: TypeAlias = tuple[Any, ...]
+
+_NEIGHBOUR = "its neighbour has no kernel and bias of its own that could take the folded ones"
+_ENTANGLED = "its variables, or its neighbour's, serve something else too"
 
 
 class Edit(NamedTuple):
@@ -42,12 +47,14 @@ class Model(NamedTuple):
         call: `call(edit, *args, **kwargs)` runs an edited copy in inference.
         values: The variables that may be changed or removed.
         norms: The keys of each norm that may be removed, by its path.
+        left: Why each of its other norms may not be.
         scope: A named scope that a norm's arithmetic has to be in, for it to be removed.
     """
 
     call: Callable[..., Any]
     values: Mapping[Key, Array]
     norms: Mapping[str, Collection[Key]]
+    left: Mapping[str, str]
     scope: str = ""
 
 
@@ -74,7 +81,7 @@ class _Trace:
             return model.call(traced, *example.args, **example.kwargs)
 
         packed = arguments.pack(arguments.Arguments(([*values.values()], example), {}))
-        program = trace(call, packed).program
+        program, _ = trace(call, packed)
         self.keys = dict(zip(program.inputs, values, strict=False))
         self.inputs = {var: values[key] for var, key in self.keys.items()}
         self.site = Site(program, self.keys)
@@ -96,7 +103,10 @@ class _Trace:
 
 
 def fusion(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Edit:
-    """The largest edit that leaves the results of `model.call(edit, *args, **kwargs)` the same."""
+    """The largest edit that leaves the results of `model.call(edit, *args, **kwargs)` the same.
+
+    It warns of each norm that has to stay.
+    """
     for key, value in model.values.items():
         if isinstance(value, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError(
@@ -106,28 +116,65 @@ def fusion(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Edit:
     example = arguments.Arguments(args, kwargs)
     arguments.check(example)
     original = _Trace(model, Edit({}, {}), example)
-    candidates, norms = list(plan.candidates(original.site, {})), dict(model.norms)
+    obstacles, left = plan.Reasons(), dict(model.left)
+    candidates = list(plan.candidates(original.site, obstacles))
     while True:  # A norm that has to stay may hold others back, through a variable they share.
-        remaining = model._replace(norms=norms)
+        remaining = model._replace(norms={p: k for p, k in model.norms.items() if p not in left})
         pairs = [pair for chain in candidates if (pair := _pair(chain, original, remaining))]
         edit, staying = _attempt(pairs, original, remaining, example)
         if not staying:
-            return edit
-        norms = {path: keys for path, keys in norms.items() if path not in staying}
+            break
+        left |= staying
+    if unpaired := [path for path in remaining.norms if path not in edit.removed]:
+        reasons = _why_unpaired(candidates, obstacles, original, remaining)
+        left |= {path: reasons[path] for path in unpaired}
+    if left:
+        total = len(left) + len(edit.removed)
+        lines = "".join(f"\n  {path}: {reason}." for path, reason in sorted(left.items()))
+        warnings.warn(f"fuse left {len(left)} of {total} batch norm layers:{lines}", stacklevel=3)
+    return edit
+
+
+def _why_unpaired(
+    candidates: list[Chain], obstacles: plan.Reasons, traced: _Trace, model: Model
+) -> dict[str, str]:
+    """For each norm, the reason that holds if it is in no pair."""
+    owners = {key: path for path, keys in model.norms.items() for key in keys}
+    paths = {var: [owners[key]] for var, key in traced.keys.items() if key in owners}
+    reasons = dict.fromkeys(model.norms, "the call does not reach it, or not in plain inference")
+    entries = explanation(plan.Plan(traced.site, [], obstacles), paths).layers
+    reasons |= {entry.name: entry.reason for entry in entries}
+    for chain in candidates:
+        for term in (*chain.before.terms, *chain.after.terms):
+            reason = "other arithmetic lies between it and its neighbour"
+            if not _is_in(model.scope, term):
+                reason = "it does its own arithmetic, or is inside a bridge"
+            elif chain.after.padding:
+                reason = "it is called with a mask"
+            elif len(traced.sources(chain, chain.weights[0])) != 1:
+                reason = _NEIGHBOUR
+            keys = traced.sources(chain, term.operand)
+            reasons |= {owners[key]: reason for key in keys if key in owners}
+    return reasons
+
+
+def _is_in(scope: str, term: Term) -> bool:
+    return scope in str(term.step.eqn.source_info.name_stack)
 
 
 def _attempt(
     pairs: list[_Pair], original: _Trace, model: Model, example: arguments.Arguments
-) -> tuple[Edit, set[str]]:
-    """The edit that fuses all these pairs, or else some norms that have to stay."""
+) -> tuple[Edit, dict[str, str]]:
+    """The edit that fuses all these pairs, or else some norms that have to stay, and why."""
     nothing = Edit({}, {})
-    if (staying := _entangled(pairs, original, model)) or not pairs:
+    staying = dict.fromkeys(_entangled(pairs, original, model), _ENTANGLED)
+    if staying or not pairs:
         return nothing, staying
     results = plan.ahead(partial(_variables, original), [p.chain for p in pairs], original.inputs)
     values: dict[Key, Array] = {}
     for pair, (kernel, folded, sound) in zip(pairs, results, strict=True):
         if not np.asarray(sound).all():
-            staying.add(next(iter(pair.norms)))
+            staying[next(iter(pair.norms))] = plan.UNSOUND
         values[pair.kernel] = like(model.values[pair.kernel], kernel)
         values[pair.bias] = _bias(pair, model, folded)
     if staying:
@@ -141,7 +188,8 @@ def _attempt(
         raise ValueError(f"The model does not run without {list(edit.removed)}: {error}") from error
     if fused.types != original.types or fused.outline() != original.outline():
         raise ValueError(f"The model computes something else without {list(edit.removed)}.")
-    return edit, _ineffective(pairs, [folded for _, folded, _ in results], original, fused)
+    expected = [folded for _, folded, _ in results]
+    return edit, dict.fromkeys(_ineffective(pairs, expected, original, fused), _NEIGHBOUR)
 
 
 def _pair(chain: Chain, traced: _Trace, model: Model) -> _Pair | None:
@@ -158,7 +206,7 @@ def _pair(chain: Chain, traced: _Trace, model: Model) -> _Pair | None:
             if sources[0].isdisjoint(keys):
                 continue
             own = terms[: 1 + max(i for i, s in enumerate(sources) if not s.isdisjoint(keys))]
-            in_scope = all(model.scope in str(t.step.eqn.source_info.name_stack) for t in own)
+            in_scope = all(_is_in(model.scope, term) for term in own)
             # Each variable is read once, unless the norm is applied twice in a row.
             read = [key for found in sources[: len(own)] for key in found if key[-1] != "count"]
             if in_scope and len(read) == len({*read}) and {*read} <= {*keys}:

@@ -6,9 +6,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import jax
 
+from jax_bn._tools.closure import reachable
 from jax_bn._tools.folding import arguments, rewrite
 from jax_bn._tools.folding.arguments import Arguments
-from jax_bn._tools.folding.closure import Watch
+from jax_bn._tools.folding.constants import keeping_first_weights
 from jax_bn._tools.folding.explain import Explanation, explanation
 from jax_bn._tools.folding.plan import plan
 from jax_bn._tools.folding.sites import Site
@@ -34,9 +35,9 @@ def folded(fn: Callable[P, R]) -> FoldedFunction[P, R]:
     an unpadded convolution. Results and gradients are those of `fn`, to rounding. It reads the
     traced program, so the layers may come from any library.
 
-    Weights that `fn` closes over are folded once, and again if they have been replaced since.
-    Weights that are arguments are folded on each call, where the kernel is smaller than the
-    layer's output, and gradients reach them.
+    Weights that `fn` closes over are folded once, and stay those of the first call. After changing
+    them, call `folded` again. Weights that are arguments are folded on each call, where the kernel
+    is smaller than the layer's output, and gradients reach them.
 
     Args:
         fn: Any function that JAX can trace. Arguments that are not arrays are static. New values
@@ -60,9 +61,6 @@ def folded(fn: Callable[P, R]) -> FoldedFunction[P, R]:
 
     @functools.wraps(fn, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        nonlocal compiled
-        if compiled.watch.has_changed():
-            compiled = _Compiled(fn)
         inputs = Arguments(args, kwargs)
         result, changes = arguments.unpack(compiled(arguments.pack(inputs)))
         if changes:
@@ -70,16 +68,17 @@ def folded(fn: Callable[P, R]) -> FoldedFunction[P, R]:
         return result
 
     def count(*args: Any, **kwargs: Any) -> int:
-        traced = trace(fn, arguments.pack(Arguments(args, kwargs)))
-        return plan(Site(traced.program)).count()
+        program, _ = trace(fn, arguments.pack(Arguments(args, kwargs)))
+        return plan(Site(program)).count()
 
     def explain(*args: Any, **kwargs: Any) -> Explanation:
         packed = arguments.pack(Arguments(args, kwargs))
-        program, _, closure = trace(fn, packed)
+        program, _ = trace(fn, packed)
         chosen = plan(Site(program))
         paths = dict(zip(program.inputs, arguments.paths(packed), strict=True))
+        held = {id(value): [*map(str, names)] for names, value in reversed(reachable(fn))}
         for site in chosen.site.walk():
-            paths |= {var: closure.path(value) for var, value in site.program.constants.items()}
+            paths |= {var: held.get(id(value), []) for var, value in site.program.constants.items()}
         return explanation(chosen, paths)
 
     vars(wrapper).update(count=count, explain=explain)
@@ -90,13 +89,11 @@ class _Compiled:
     """`fn`, folded and compiled, from packed arguments to packed results."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self.watch = watch = Watch()  # Over the weights that its traces have read.
-        self._fold_arguments = True
+        self._fold_arguments, traced = True, keeping_first_weights(fn)
 
         @functools.partial(jax.jit, inline=True, static_argnums=(1, 2))
         def run_folded(packed: list[Any], fold_arguments: bool, check: bool) -> Any:
-            program, results, closure = trace(fn, packed)
-            watch.add(closure, [value for p in program.walk() for value in p.constants.values()])
+            program, results = traced(packed)
             chosen, inputs = plan(Site(program)), jax.tree.leaves(packed)
             chosen = chosen if fold_arguments else chosen.without_arguments()
             can_repeat = not any(step.eqn.effects for step in program.steps)
