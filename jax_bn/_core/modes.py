@@ -42,7 +42,10 @@ def train(
         axes = (0, *scope.axes)
     inputs = as_inputs(options, x, params, axes)
 
-    summary = _as_one(options, _summary, scope, axes)(options, inputs, mask, state)
+    measured = options, inputs, mask, state
+    if _is_tuned(options):  # Its gradient is written out, so tracing one of these would be wasted.
+        measured = lax.stop_gradient(measured)
+    summary = _as_one(options, _summary, scope, axes)(*measured)
     standard, (corrections, state, whole) = summary[0], lax.stop_gradient(summary[1:])
     if corrections is not None:
         scale, bias = _as_one(options, renorm.corrected)(*corrections, inputs.scale, inputs.bias)

@@ -5,7 +5,7 @@ sums in one pass. A tool that rewrites arithmetic, such as a quantiser, sees it 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,14 +16,14 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.typing import DTypeLike
 
 from jax_bn._core import plain
-from jax_bn._core.arrays import average, count_valid, split, valid
+from jax_bn._core.arrays import average, broadcast_like, count_valid, split, valid
 from jax_bn._core.inputs import Inputs
 from jax_bn._core.names import CHECKPOINT_NAME
 from jax_bn._core.plain import Standard
 from jax_bn._core.scope import Scope
 from jax_bn._core.statistics import Statistics, Sums, union
 from jax_bn._types import Axes
-from jax_bn._xla import Form, in_form, vector_shape
+from jax_bn._xla import Form, in_form, transposed_in_form, vector_shape
 
 T = TypeVar("T")
 
@@ -95,7 +95,10 @@ def stored(vectors: T, shape: tuple[int, ...]) -> T:
 
 
 def train(scope: Scope, inputs: Inputs, standard: Standard, mask: Array | None) -> Array:
-    """`plain.train`, with statistics that a `jax.checkpoint` policy can save if they are real."""
+    """`plain.train`, which needs no derivative of `standard`.
+
+    A `jax.checkpoint` policy can save the statistics, if they are real.
+    """
     named = (v if jnp.iscomplexobj(v) else checkpoint_name(v, CHECKPOINT_NAME) for v in standard)
     return batch_norm_training(scope, inputs, Standard(*named), mask)
 
@@ -109,38 +112,51 @@ def batch_norm_training(
 
 @functools.partial(batch_norm_training.defjvp, symbolic_zeros=True)
 def _training_jvp(scope: Scope, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """With `average` over the batch, and `gain = scale / sqrt(var + epsilon)`:
+    inputs, _, mask = primals
+    args = inputs, _following_x(scope, *primals), mask
+    y = plain.train(scope, *args)
+    gradient = functools.partial(_training_gradient, scope)
+    return y, _tangent(y, scope.axes, gradient, args, tangents[0])
 
-        dy = gain * (dx - average(dx) - x_hat * average(x_hat * dx)) + x_hat * d_scale + d_bias
 
-    That includes the change in the statistics, so their own tangents go unused. JAX transposes it
-    into the gradients for a cotangent `g`, which take one pair of sums:
+def _training_gradient(scope: Scope, form: Form, args: Any, g: Array) -> list[Array]:
+    """For a cotangent `g`, and with `gain = scale / sqrt(var + epsilon)`:
 
         grad bias  = sum(g)
         grad scale = sum(g * x_hat)
         grad x     = gain * (g - (grad bias + x_hat * grad scale) / n)
+
+    That includes the change in the statistics, and takes one pair of sums.
     """
+    (x, scale, _, _), (n, pivot, offset, inverse_std), mask = args
+    centred, gain = x.astype(scale.dtype) - pivot, scale * inverse_std
+    x_hat = (valid(plain.in_range(centred, mask), centred) - offset) * inverse_std
+    d_scale, d_bias = form.cotangent_sums([g * x_hat, g], scope.axes)
 
-    def tangent(form: Form, primals: Any, dots: Inputs) -> Array:
-        (x, scale, _, _), (n, pivot, offset, inverse_std), mask = primals
-        centred, dx = x.astype(scale.dtype) - pivot, dots.x.astype(scale.dtype)
-        x_hat = (valid(plain.in_range(centred, mask), centred) - offset) * inverse_std
+    # With the gain last there is no arithmetic between vectors, which would take more kernels.
+    (slope, shift), one_nth = scope.add_up([d_scale, d_bias]), 1 / jnp.maximum(n, 1)
+    if jnp.iscomplexobj(x_hat):  # The variance is real.
+        through = gain * shift + x_hat.conj() * (gain * slope).real
+        dx = gain * g - valid(mask, through * one_nth)
+    else:
+        dx = gain * (g - valid(mask, (shift + x_hat * slope) * one_nth))
+    d_epsilon = -gain * inverse_std * d_scale / 2
+    return [valid(plain.kept(centred, mask), dx), d_scale, d_bias, d_epsilon]
 
-        # In this order, the transpose is the formula above, with the gain last. That leaves no
-        # arithmetic between vectors, and the cotangent is computed once for both passes.
-        gain, minus_one_nth = scale * inverse_std, -1 / jnp.maximum(n, 1)
-        direct = gain * valid(plain.kept(centred, mask), dx)
-        by_mean = valid(mask, direct) * minus_one_nth
-        by_var = x_hat * by_mean
-        if jnp.iscomplexobj(x_hat):  # The variance is real.
-            by_var = gain * valid(mask, x_hat.conj() * dx).real * minus_one_nth
-        shift, slope = scope.add_up([t.sum(scope.axes, keepdims=True) for t in (by_mean, by_var)])
 
-        slope += dots.scale - gain * inverse_std * dots.epsilon / 2
-        return direct + form.line(x_hat, slope, shift + dots.bias, scope.axes)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _following_x(scope: Scope, inputs: Inputs, standard: Standard, mask: Array | None) -> Standard:
+    """`standard`, with the derivative that it was measured without. Only a second order asks."""
+    return standard
 
-    y = plain.train(scope, *primals)
-    return y, in_form(tangent, primals, _filled(primals[0], tangents[0]), like=y)
+
+@_following_x.defjvp
+def _following_x_jvp(scope: Scope, primals: Any, tangents: Any) -> tuple[Standard, Standard]:
+    def standard(inputs: Inputs) -> Standard:
+        local = measure(inputs.x, primals[2], scope.axes, inputs.scale.dtype)
+        return Standard.of(scope.pool(local), inputs.epsilon)
+
+    return jax.jvp(standard, primals[:1], tangents[:1])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -152,28 +168,36 @@ def batch_norm_inference(
 
 @functools.partial(batch_norm_inference.defjvp, symbolic_zeros=True)
 def _inference_jvp(axes: Axes, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """dy = gain * (dx - d_mean - x_hat * d_std) + x_hat * d_scale + d_bias"""
+    y, gradient = plain.infer(axes, *primals), functools.partial(_inference_gradient, axes)
+    return y, _tangent(y, axes, gradient, primals, [*tangents[0], *tangents[1:3]])
 
-    def tangent(form: Form, primals: Any, dots: Any) -> Array:
-        (x, scale, _, epsilon), mean, var, mask = primals
-        (dx, d_scale, d_bias, d_epsilon), d_mean, d_var = dots
-        centred, inverse_std = x.astype(mean.dtype) - mean, plain.inverse_std(var, epsilon)
-        kept = plain.kept(centred, mask)
-        gain, d_std = scale * inverse_std, (d_var + d_epsilon) * inverse_std / 2
 
-        slope, shift = (d_scale - gain * d_std) * inverse_std, d_bias - gain * d_mean
-        direct = gain * valid(kept, dx.astype(mean.dtype))
-        return form.stored_cotangent(direct + form.line(valid(kept, centred), slope, shift, axes))
-
-    y = plain.infer(axes, *primals)
-    return y, in_form(tangent, primals, _filled(primals[:3], tangents[:3]), like=y)
+def _inference_gradient(axes: Axes, form: Form, args: Any, g: Array) -> list[Array]:
+    """For `x`, the scale, the bias, epsilon, the mean and the variance."""
+    (x, scale, _, epsilon), mean, var, mask = args
+    centred, inverse_std = x.astype(mean.dtype) - mean, plain.inverse_std(var, epsilon)
+    g, kept, gain = form.stored_cotangent(g), plain.kept(centred, mask), scale * inverse_std
+    slope, d_bias = form.cotangent_sums([g * valid(kept, centred), g], axes)
+    d_scale = slope * inverse_std
+    d_var = -gain * d_scale * inverse_std / 2
+    return [valid(kept, gain * g), d_scale, d_bias, d_var, -gain * d_bias, d_var]
 
 
 infer = batch_norm_inference
 
 
-def _filled(primals: Any, tangents: Any) -> Any:
-    """`tangents`, with arrays in place of symbolic zeros."""
-    return jax.tree.map(
-        lambda x, dx: jnp.zeros_like(x) if isinstance(dx, SymbolicZero) else dx, primals, tangents
-    )
+def _tangent(y: Array, axes: Axes, gradient: Any, args: Any, dots: Sequence[Any]) -> Array:
+    """The tangent of `y`. `gradient` has a result for each of `dots`: one like `y`, then vectors.
+
+    The tangents are brought to those types here, so that JAX sums each gradient back to its own.
+    """
+    vector = y.sum(axes, keepdims=True)  # For its type.
+
+    def widened(dot: Any) -> Array | None:
+        if isinstance(dot, SymbolicZero):
+            return None
+        dot = dot.astype(y.dtype)
+        fits = jax.typeof(dot) in (jax.typeof(y), jax.typeof(vector))
+        return dot if fits else broadcast_like(dot, vector)
+
+    return transposed_in_form(gradient, args, [widened(dot) for dot in dots], like=y)

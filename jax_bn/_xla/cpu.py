@@ -11,7 +11,6 @@ from jax_bn._xla.forms import (
     SLABS,
     Form,
     at_least,
-    line_with_sums,
     merge_neighbours,
     one_reduce,
     vector_shape,
@@ -28,23 +27,18 @@ class Cpu(Form):
             return prevent_separate_passes(terms, axes)
         return super().sums(terms, axes)
 
-    def line(self, x: Array, slope: Array, shift: Array, axes: Axes) -> Array:
-        if not (axes and self._is_tuned(x.shape, self.small)):
-            return super().line(x, slope, shift, axes)
-
-        def sums(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-            return self.stored(prevent_separate_passes(terms, axes), x.shape)
-
-        return line_with_sums(x, slope, shift, axes, sums)
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+        if axes and self._is_tuned(terms[0].shape, self.small):
+            return self.stored(prevent_separate_passes(terms, axes), terms[0].shape)
+        return super().sums(terms, axes)
 
     def stored(self, vectors: Sequence[Array], shape: Sequence[int]) -> Sequence[Array]:
         tuned = self._is_tuned(shape, self.medium)
         return prevent_recomputed_vectors(vectors) if tuned else vectors
 
-    def stored_cotangent(self, tangent: Array) -> Array:
+    def stored_cotangent(self, g: Array) -> Array:
         """XLA would compute it inside each pass, however costly that is."""
-        tuned = self._is_tuned(tangent.shape, self.medium)
-        return lax.optimization_barrier(tangent) if tuned else tangent
+        return lax.optimization_barrier(g) if self._is_tuned(g.shape, self.medium) else g
 
     def _is_tuned(self, shape: Sequence[int], size: int) -> bool:
         return self.devices == 1 and at_least(size, shape)

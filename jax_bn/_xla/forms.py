@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +43,9 @@ class Form:
         """Sums each activation over `axes`, which stay at size 1."""
         return [term.sum(axes, keepdims=True) for term in terms]
 
-    def line(self, x: Array, slope: Array, shift: Array, axes: Axes) -> Array:
-        """`slope * x + shift` in a tangent. Its transpose is the sums of `g * x` and of `g`."""
-        return slope * x + shift
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+        """The two `sums` of a backward pass: of a product with the cotangent, and of itself."""
+        return self.sums(terms, axes)
 
     def gathered(self, parts: Sequence[Array], axis: int) -> Sequence[Array]:
         """The same parts, which lie along `axis`, on every device.
@@ -64,9 +64,9 @@ class Form:
         """The same vectors, which are about to be broadcast to `shape`."""
         return vectors
 
-    def stored_cotangent(self, tangent: Array) -> Array:
-        """The same tangent, whose cotangent two passes will read."""
-        return tangent
+    def stored_cotangent(self, g: Array) -> Array:
+        """The same cotangent, which two passes will read."""
+        return g
 
     def shares(self, x: Array, axes: Axes) -> int:
         """Into how many equal runs to cut the first of `axes`, such that no run spans devices.
@@ -119,23 +119,6 @@ def _fullest(mask: Array, axis: int, rows: int) -> Array:
     counts = mask.sum([a for a in range(mask.ndim) if a != axis], dtype=jnp.int32)
     windows = jnp.pad(counts, (0, -len(counts) % rows)).reshape(-1, rows).sum(1)
     return rows * lax.argmax(windows, 0, jnp.int32)
-
-
-def line_with_sums(
-    x: Array, slope: Array, shift: Array, axes: Axes, sums: Callable[..., Sequence[Array]]
-) -> Array:
-    """`Form.line`, whose transpose calls `sums` once. JAX's own would read `g` twice."""
-
-    @jax.custom_vjp
-    def line(x: Array, slope: Array, shift: Array) -> Array:
-        return slope * x + shift
-
-    line.defvjp(
-        lambda x, *vectors: (line(x, *vectors), x), lambda x, g: (None, *sums([g * x, g], axes))
-    )
-    # Adding a zero leaves it to JAX to reconcile shapes and shardings; XLA drops it.
-    zero = jnp.where(False, x.sum(axes, keepdims=True) + slope + shift, 0)
-    return line(x, slope + zero, shift + zero)
 
 
 def at_least(size: int, shape: Sequence[int]) -> bool:

@@ -10,7 +10,6 @@ from jax_bn._types import Axes
 from jax_bn._xla.forms import (
     Form,
     at_least,
-    line_with_sums,
     merge_neighbours,
     one_reduce,
     vector_shape,
@@ -36,12 +35,9 @@ class Gpu(Form):
         vector = vector_shape(terms[0].shape, axes)
         return [total.reshape(vector) for total in one_reduce(terms, axes)]
 
-    def line(self, x: Array, slope: Array, shift: Array, axes: Axes) -> Array:
+    def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
         if self.devices is None:
-            return super().line(x, slope, shift, axes)
-        return line_with_sums(x, slope, shift, axes, self._cotangent_sums)
-
-    def _cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
+            return super().sums(terms, axes)
         x, terms = terms[0], prevent_reread_cotangent(terms)
         vector = vector_shape(x.shape, axes)
         if self._is_tuned(axes) and at_least(self.small, x.shape) and x.ndim - 1 not in axes:

@@ -7,8 +7,8 @@ Each of JAX's transformations turns a call of `f` into a call of the transformed
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 from jax import Array
@@ -30,6 +30,13 @@ FORMS: dict[str, type[Form]] = {"cpu": Cpu, "cuda": Gpu, "rocm": Gpu}
 _ORDINARY = Form(devices=None)
 
 
+class Gradient(NamedTuple):
+    """The transpose of a call that is linear in all but its first `constants` arrays."""
+
+    constants: int
+    f: Flat  # Of those arrays and the cotangent.
+
+
 def in_form(f: Callable[..., Any], *args: Any, like: T) -> T:
     """`f(form, *args)`, whose result has the leaves and types of `like`. `f` may hold no array."""
     arrays, structure = jax.tree.flatten(args)
@@ -38,10 +45,38 @@ def in_form(f: Callable[..., Any], *args: Any, like: T) -> T:
     def flat(form: Form, *arrays: Array) -> list[Array]:
         return jax.tree.leaves(f(form, *jax.tree.unflatten(structure, arrays)))
 
-    return jax.tree.unflatten(jax.tree.structure(like), _call_p.bind(*arrays, f=flat, types=types))
+    return jax.tree.unflatten(jax.tree.structure(like), _call(flat, arrays, types))
 
 
-def _lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, f: Flat, types: Any) -> Any:
+def transposed_in_form(
+    gradient: Callable[..., Sequence[Array]], args: Any, dots: Sequence[Array | None], like: Array
+) -> Array:
+    """The linear function of `dots` whose transpose is `gradient(form, args, cotangent)`.
+
+    A backward pass calls `gradient` as it is written. Forward mode has JAX transpose it. A `None`
+    among the `dots` is a zero, and the result has the type of `like`.
+    """
+    (constants, structure), result = jax.tree.flatten(args), jax.typeof(like)
+    n, moving = len(constants), [dot is not None for dot in dots]
+
+    def backward(form: Form, *arrays: Array) -> list[Array]:
+        return _picked(gradient(form, jax.tree.unflatten(structure, arrays[:n]), arrays[n]), moving)
+
+    def forward(form: Form, *arrays: Array) -> list[Array]:
+        zero = ad.instantiate_zeros(ad.Zero(result))
+        _, pullback = jax.vjp(functools.partial(backward, _ORDINARY, *arrays[:n]), zero)
+        return list(pullback(list(arrays[n:])))
+
+    return _call(forward, [*constants, *_picked(dots, moving)], [result], Gradient(n, backward))[0]
+
+
+def _call(
+    f: Flat, arrays: Iterable[Any], types: Iterable[Any], gradient: Gradient | None = None
+) -> list[Array]:
+    return _call_p.bind(*arrays, f=f, types=tuple(types), gradient=gradient)
+
+
+def _lower(platform: str, ctx: mlir.LoweringRuleContext, *args: Any, f: Flat, **_: Any) -> Any:
     form = FORMS.get(platform, Form)(_devices(ctx.module_context))
     with jax.disable_jit():  # Or each `jax.numpy` call is traced and differentiated apart.
         return mlir.lower_fun(functools.partial(f, form))(ctx, *args)
@@ -57,21 +92,20 @@ def _devices(module: mlir.ModuleContext) -> int | None:
     return context.num_devices
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, f: Flat, types: Any) -> Any:
-    """Takes the ordinary form, since the others have rules for the backward pass alone."""
+def _jvp(primals: Any, tangents: Any, *, f: Flat, types: Any, gradient: Gradient | None) -> Any:
+    """Takes the ordinary form, since JAX cannot transpose all that the others use."""
     moving = [not isinstance(t, ad.Zero) for t in tangents]
 
     def tangent(form: Form, *arrays: Array) -> list[Array]:
         args, dots = arrays[: len(moving)], list(arrays[len(moving) :])
         return jax.jvp(_varying(f, _ORDINARY, args, moving), _picked(args, moving), dots)[1]
 
-    dots, dot_types = _picked(tangents, moving), tuple(t.to_tangent_aval() for t in types)
-    results = _call_p.bind(*primals, f=f, types=types)
-    return results, _call_p.bind(*primals, *dots, f=tangent, types=dot_types)
+    arrays, dot_types = [*primals, *_picked(tangents, moving)], (t.to_tangent_aval() for t in types)
+    return _call(f, primals, types, gradient), _call(tangent, arrays, dot_types)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, f: Flat, types: Any) -> Any:
-    """A linear function's transpose is its `vjp` at any point, such as zero."""
+def _transpose(cotangents: Any, *args: Any, f: Flat, types: Any, gradient: Gradient | None) -> Any:
+    """Unless it is given, a linear function's transpose is its `vjp` at any point, such as zero."""
     linear = [ad.is_undefined_primal(x) for x in args]
     if all(isinstance(g, ad.Zero) for g in cotangents):
         return [None] * len(args)
@@ -80,23 +114,35 @@ def _transpose(cotangents: Sequence[Any], *args: Any, f: Flat, types: Any) -> An
         args, cotangents = arrays[: len(linear)], list(arrays[len(linear) :])
         return list(jax.vjp(_varying(f, form, args, linear), *_picked(args, linear))[1](cotangents))
 
-    at_zero = [ad.Zero(x.aval) if ad.is_undefined_primal(x) else x for x in args]
-    types = tuple(x.aval.to_ct_aval() for x in _picked(args, linear))
-    arrays = map(ad.instantiate_zeros, (*at_zero, *cotangents))
-    results = iter(_call_p.bind(*arrays, f=transposed, types=types))
+    known = [ad.Zero(x.aval) if ad.is_undefined_primal(x) else x for x in args]
+    backward: Flat = transposed
+    if gradient and linear == [i >= gradient.constants for i in range(len(args))]:
+        backward, known = gradient.f, known[: gradient.constants]
+    types = (x.aval.to_ct_aval() for x in _picked(args, linear))
+    results = iter(_call(backward, map(ad.instantiate_zeros, (*known, *cotangents)), types))
     return [next(results) if wanted else None for wanted in linear]
 
 
-def _batch(axis: Any, arrays: Sequence[Array], dims: Sequence[Any], *, f: Flat, types: Any) -> Any:
+def _batch(
+    axis: Any, arrays: Any, dims: Any, *, f: Flat, types: Any, gradient: Gradient | None
+) -> Any:
     """Maps `f` even over no argument, since it may use the axis's name."""
     dim = None if all(d is None for d in dims) else 0
 
-    def mapped(form: Form, *arrays: Array) -> list[Array]:
-        one = functools.partial(f, form)
-        return jax.vmap(one, tuple(dims), dim, axis.name, axis.size, axis.spmd_name)(*arrays)
+    def mapped(f: Flat, *dims: int | None) -> Flat:
+        return lambda form, *arrays: jax.vmap(
+            functools.partial(f, form), dims, dim, axis.name, axis.size, axis.spmd_name
+        )(*arrays)
 
-    types = tuple(jax.make_jaxpr(functools.partial(mapped, _ORDINARY))(*arrays).out_avals)
-    return _call_p.bind(*arrays, f=mapped, types=types), [dim] * len(types)
+    if gradient and dim is not None:  # Once every tangent is mapped, so is every gradient.
+        n, backward = gradient
+        dots = mapped(lambda _, *arrays: list(arrays[n:]), *dims)(_ORDINARY, *arrays)
+        arrays, dims = [*arrays[:n], *dots], [*dims[:n], *[0] * len(dots)]
+        gradient = Gradient(n, mapped(backward, *dims[:n], 0))
+    else:
+        gradient = None
+    types = jax.make_jaxpr(functools.partial(mapped(f, *dims), _ORDINARY))(*arrays).out_avals
+    return _call(mapped(f, *dims), arrays, types, gradient), [dim] * len(types)
 
 
 def _picked(values: Sequence[T], which: Sequence[bool]) -> list[T]:
@@ -115,8 +161,8 @@ def _varying(f: Flat, form: Form, args: Sequence[Array], which: Sequence[bool]) 
 
 _call_p = Primitive("batch_norm_in_form")
 _call_p.multiple_results = True
-_call_p.def_impl(lambda *arrays, f, types: f(_ORDINARY, *arrays))
-_call_p.def_abstract_eval(lambda *arrays, f, types: types)
+_call_p.def_impl(lambda *arrays, f, **_: f(_ORDINARY, *arrays))
+_call_p.def_abstract_eval(lambda *arrays, types, **_: types)
 mlir.register_lowering(_call_p, functools.partial(_lower, "any"))
 for _platform in FORMS:
     mlir.register_lowering(_call_p, functools.partial(_lower, _platform), platform=_platform)
