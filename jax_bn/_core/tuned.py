@@ -130,18 +130,18 @@ def _training_gradient(scope: Scope, form: Form, args: Any, g: Array) -> list[Ar
     """
     (x, scale, _, _), (n, pivot, offset, inverse_std), mask = args
     centred, gain = x.astype(scale.dtype) - pivot, scale * inverse_std
-    x_hat = (valid(plain.in_range(centred, mask), centred) - offset) * inverse_std
+    in_range = plain.in_range(centred, mask)
+    x_hat = (valid(in_range, centred) - offset) * inverse_std
     d_scale, d_bias = form.cotangent_sums([g * x_hat, g], scope.axes)
 
-    # With the gain last there is no arithmetic between vectors, which would take more kernels.
+    # Arithmetic between vectors would cost a GPU a kernel. Unless the gain comes last, a CPU
+    # computes a costly `g` once for each pass.
     (slope, shift), one_nth = scope.add_up([d_scale, d_bias]), 1 / jnp.maximum(n, 1)
     if jnp.iscomplexobj(x_hat):  # The variance is real.
-        through = gain * shift + x_hat.conj() * (gain * slope).real
-        dx = gain * g - valid(mask, through * one_nth)
+        dx = gain * g - valid(mask, (gain * shift + x_hat.conj() * (gain * slope).real) * one_nth)
     else:
         dx = gain * (g - valid(mask, (shift + x_hat * slope) * one_nth))
-    d_epsilon = -gain * inverse_std * d_scale / 2
-    return [valid(plain.kept(centred, mask), dx), d_scale, d_bias, d_epsilon]
+    return [valid(in_range, dx), d_scale, d_bias, -gain * inverse_std * d_scale / 2]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
