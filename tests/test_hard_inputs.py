@@ -58,6 +58,16 @@ def test_a_spread_far_below_the_last_place(bn, shape, odd):
     oracle.assert_trees_close((y, state.var), (right.y, right.var))
 
 
+@pytest.mark.parametrize("shape", [(600_001, 1), (61, 97, 101, 1)])
+def test_such_a_spread_after_padding(bn, shape):
+    x = np.full(shape, 1.3e9, np.float32)
+    x.flat[-1234] += 128
+    mask = np.arange(x.size).reshape(shape) >= 12_345
+    y, state = bn(np.where(mask, x, np.nan), PARAMS, STATE, momentum=0.0, mask=mask)
+    right = oracle.batch_norm(x, mask=mask)
+    oracle.assert_trees_close((y[mask], state.var), (right.y[mask], right.var))
+
+
 @pytest.mark.parametrize("axis", [np.array([1]), np.array(1), jnp.array([1]), [np.int64(1)]])
 def test_an_axis_given_as_an_array(bn, axis):
     x = normal(0, 4, 1, 3)

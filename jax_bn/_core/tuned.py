@@ -69,9 +69,8 @@ def _measure(form: Form, x: Array, mask: Array | None, axes: Axes, dtype: DTypeL
 def _sums_of(form: Form, x: Array, mask: Array | None, axes: Axes, local: Axes) -> Sums:
     """Sums about the mean of a sample. `local` are the axes that lie whole on each device."""
     start: Any = 0
-    if local == axes and x.size:  # A mean taken from the first value is right to the last place.
-        first = tuple(slice(1 if a in axes else None) for a in range(x.ndim))
-        start = valid(None if mask is None else mask[first], x[first])
+    if local == axes and x.size:  # A mean taken from a valid value is right to the last place.
+        start = _first_valid(x, mask, axes)
     sample, sample_mask = form.sample(x, mask, local)
     terms, n = valid(sample_mask, sample - start), count_valid(sample, sample_mask, axes, x.dtype)
     if mask is None and form.divides_first:
@@ -79,6 +78,17 @@ def _sums_of(form: Form, x: Array, mask: Array | None, axes: Axes, local: Axes) 
     else:
         shift = average(form.sums([terms], axes)[0], n)
     return plain.sums_about(lax.stop_gradient(start + shift), x, mask, axes, form.sums)
+
+
+def _first_valid(x: Array, mask: Array | None, axes: Axes) -> Array:
+    """Each feature's value in the first place that is valid for any. 0 if it is not its own."""
+    if mask is None:
+        return lax.slice(x, [0] * x.ndim, vector_shape(x.shape, axes))
+    places = mask.any([a for a in range(x.ndim) if a not in axes], keepdims=True)
+    index, first = lax.argmax(places.ravel(), 0, jnp.uint32), []
+    for size in map(jnp.uint32, reversed(places.shape)):  # Far less than `jnp.unravel_index`.
+        first, index = [lax.rem(index, size), *first], lax.div(index, size)
+    return valid(*(lax.dynamic_slice(a, first, vector_shape(a.shape, axes)) for a in (mask, x)))
 
 
 def as_one(f: Callable[..., T], *static: Any) -> Callable[..., T]:
@@ -131,7 +141,7 @@ def _training_gradient(scope: Scope, form: Form, args: Any, g: Array) -> list[Ar
     (x, scale, _, _), (n, pivot, offset, inverse_std), mask = args
     centred, gain = x.astype(scale.dtype) - pivot, scale * inverse_std
     in_range = plain.in_range(centred, mask)
-    x_hat = (valid(in_range, centred) - offset) * inverse_std
+    x_hat = form.stored_if_small((valid(in_range, centred) - offset) * inverse_std)
     d_scale, d_bias = form.cotangent_sums([g * x_hat, g], scope.axes)
 
     # Arithmetic between vectors would cost a GPU a kernel. Unless the gain comes last, a CPU

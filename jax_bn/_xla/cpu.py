@@ -28,9 +28,7 @@ class Cpu(Form):
         return super().sums(terms, axes)
 
     def cotangent_sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-        if axes and self._is_tuned(terms[0].shape, self.small):
-            return self.stored(prevent_separate_passes(terms, axes), terms[0].shape)
-        return super().sums(terms, axes)
+        return self.stored(self.sums(terms, axes), terms[0].shape)
 
     def stored(self, vectors: Sequence[Array], shape: Sequence[int]) -> Sequence[Array]:
         tuned = self._is_tuned(shape, self.medium)
@@ -39,6 +37,10 @@ class Cpu(Form):
     def stored_cotangent(self, g: Array) -> Array:
         """XLA would compute it inside each pass, however costly that is."""
         return lax.optimization_barrier(g) if self._is_tuned(g.shape, self.medium) else g
+
+    def stored_if_small(self, x: Array) -> Array:
+        """XLA splits a pass with much arithmetic among threads, which take longer to wake."""
+        return x if at_least(self.medium, x.shape) else lax.optimization_barrier(x)
 
     def _is_tuned(self, shape: Sequence[int], size: int) -> bool:
         return self.devices == 1 and at_least(size, shape)

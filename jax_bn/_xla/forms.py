@@ -68,6 +68,10 @@ class Form:
         """The same cotangent, which two passes will read."""
         return g
 
+    def stored_if_small(self, x: Array) -> Array:
+        """The same activation, which two passes will read."""
+        return x
+
     def shares(self, x: Array, axes: Axes) -> int:
         """Into how many equal runs to cut the first of `axes`, such that no run spans devices.
 
