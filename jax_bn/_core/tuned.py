@@ -23,7 +23,7 @@ from jax_bn._core.plain import Standard
 from jax_bn._core.scope import Scope
 from jax_bn._core.statistics import Statistics, Sums, union
 from jax_bn._types import Axes
-from jax_bn._xla import Form, in_form, transposed_in_form, vector_shape
+from jax_bn._xla import Form, in_form, is_shared, transposed_in_form, vector_shape
 
 T = TypeVar("T")
 
@@ -81,12 +81,13 @@ def _sums_of(form: Form, x: Array, mask: Array | None, axes: Axes, local: Axes) 
 
 
 def _first_valid(x: Array, mask: Array | None, axes: Axes) -> Array:
-    """Each feature's value in the first place that is valid for any. 0 if it is not its own."""
+    """Each feature's first valid value. If their masks differ, its first value if valid, or 0."""
     if mask is None:
         return lax.slice(x, [0] * x.ndim, vector_shape(x.shape, axes))
-    places = mask.any([a for a in range(x.ndim) if a not in axes], keepdims=True)
-    index, first = lax.argmax(places.ravel(), 0, jnp.uint32), []
-    for size in map(jnp.uint32, reversed(places.shape)):  # Far less than `jnp.unravel_index`.
+    if not is_shared(mask, axes):
+        return valid(_first_valid(mask, None, axes), _first_valid(x, None, axes))
+    index, first = lax.argmax(mask.ravel(), 0, jnp.uint32), list[Array]()
+    for size in map(jnp.uint32, reversed(mask.shape)):  # `jnp.unravel_index` is slow to compile.
         first, index = [lax.rem(index, size), *first], lax.div(index, size)
     return valid(*(lax.dynamic_slice(a, first, vector_shape(a.shape, axes)) for a in (mask, x)))
 

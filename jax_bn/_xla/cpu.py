@@ -40,7 +40,8 @@ class Cpu(Form):
 
     def stored_if_small(self, x: Array) -> Array:
         """XLA splits a pass with much arithmetic among threads, which take longer to wake."""
-        return x if at_least(self.medium, x.shape) else lax.optimization_barrier(x)
+        small = self.devices == 1 and not at_least(self.medium, x.shape)
+        return lax.optimization_barrier(x) if small else x
 
     def _is_tuned(self, shape: Sequence[int], size: int) -> bool:
         return self.devices == 1 and at_least(size, shape)

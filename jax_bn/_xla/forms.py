@@ -111,8 +111,8 @@ class Form:
         if mask is None or mask.shape[axis] == 1:
             start = (x.shape[axis] - rows) // 2  # The middle is nearest the mean of sorted rows.
             return lax.slice_in_dim(x, start, start + rows, axis=axis), mask
-        if any(size > 1 for a, size in enumerate(mask.shape) if a not in axes):
-            return x, mask  # Features differ in where their valid values are.
+        if not is_shared(mask, axes):
+            return x, mask
         first = _fullest(mask, axis, rows)
         x, mask = (lax.dynamic_slice_in_dim(a, first, rows, axis) for a in (x, mask))
         return x, mask
@@ -128,6 +128,11 @@ def _fullest(mask: Array, axis: int, rows: int) -> Array:
 def at_least(size: int, shape: Sequence[int]) -> bool:
     """Whether an array of this shape is known to have that many elements."""
     return not any(map(jax.export.is_symbolic_dim, shape)) and math.prod(shape) >= size
+
+
+def is_shared(mask: Array, axes: Axes) -> bool:
+    """Whether the mask varies along `axes` alone, so that it is the same for every feature."""
+    return all(size == 1 for a, size in enumerate(mask.shape) if a not in axes)
 
 
 def vector_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
