@@ -29,9 +29,9 @@ def test_no_import_runs_upward():
 
 
 def test_only_the_tuned_implementation_knows_the_compiler():
-    files = (ROOT / "_core").glob("*.py")
-    users = {path.name for path in files if any("_xla" in name for name in imports(path))}
-    assert users == {"tuned.py"}
+    files = (ROOT / "_core").rglob("*.py")
+    users = {path.parent.name for path in files if any("_xla" in name for name in imports(path))}
+    assert users == {"tuned"}
 
 
 def test_no_private_module_of_jax_or_flax_is_imported():

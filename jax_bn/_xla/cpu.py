@@ -18,12 +18,13 @@ from jax_bn._xla.forms import (
 
 
 class Cpu(Form):
-    # The numbers of elements from which each method below pays.
     small = 2**12
+
+    #: The number of elements from which slabs and stored vectors pay.
     medium = 2**15
 
     def sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-        if axes and self._is_tuned(terms[0].shape, self.medium):
+        if axes and self._is_tuned(terms[0].shape):
             return prevent_separate_passes(terms, axes)
         return super().sums(terms, axes)
 
@@ -31,20 +32,19 @@ class Cpu(Form):
         return self.stored(self.sums(terms, axes), terms[0].shape)
 
     def stored(self, vectors: Sequence[Array], shape: Sequence[int]) -> Sequence[Array]:
-        tuned = self._is_tuned(shape, self.medium)
-        return prevent_recomputed_vectors(vectors) if tuned else vectors
+        return prevent_recomputed_vectors(vectors) if self._is_tuned(shape) else vectors
 
     def stored_cotangent(self, g: Array) -> Array:
         """XLA would compute it inside each pass, however costly that is."""
-        return lax.optimization_barrier(g) if self._is_tuned(g.shape, self.medium) else g
+        return lax.optimization_barrier(g) if self._is_tuned(g.shape) else g
 
     def stored_if_small(self, x: Array) -> Array:
         """XLA splits a pass with much arithmetic among threads, which take longer to wake."""
         small = self.devices == 1 and not at_least(self.medium, x.shape)
         return lax.optimization_barrier(x) if small else x
 
-    def _is_tuned(self, shape: Sequence[int], size: int) -> bool:
-        return self.devices == 1 and at_least(size, shape)
+    def _is_tuned(self, shape: Sequence[int]) -> bool:
+        return self.devices == 1 and at_least(self.medium, shape)
 
 
 def prevent_separate_passes(terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
