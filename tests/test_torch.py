@@ -54,7 +54,7 @@ def test_a_negative_count_trains_on_as_it_would_have(options):
 def test_statistics_that_came_without_a_count_leave_as_old_ones():
     params, state = jax_bn.from_torch({"running_mean": np.full(3, 5.0), "running_var": np.ones(3)})
     for steps in range(2):
-        assert jax_bn.to_torch(params, state)["num_batches_tracked"] == (steps and 10**6 + steps)
+        assert jax_bn.to_torch(params, state)["num_batches_tracked"] == 10**6 + steps
         _, state = jax_bn.batch_norm(normal(0, 4, 3), params, state, training=True)
 
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_bn import _checks as check
 from jax_bn._core.arrays import widen, working_dtype
-from jax_bn._core.running import MANY_UPDATES
+from jax_bn._core.running import MANY_UPDATES, is_fresh
 from jax_bn._tools.inventory import Inventory, Layer, like, picked, with_known_params
 from jax_bn._tools.paths import Where
 from jax_bn._types import Params, State
@@ -53,8 +53,8 @@ def to_torch(params: Params, state: State, prefix: str = "") -> dict[str, np.nda
     """Copies a layer into NumPy arrays, float32 or wider, under PyTorch's names.
 
     PyTorch has no bias without a weight, so a lone bias is completed with a weight of ones. Pass
-    each array through `torch.from_numpy` before `load_state_dict`. A negative count, of statistics
-    that were trained before the counting began, is written as a million more than its size.
+    each array through `torch.from_numpy` before `load_state_dict`. Statistics that were trained
+    without a count, or before it began, are written as a million batches older than it says.
 
     >>> list(jax_bn.to_torch(*jax_bn.init(4), prefix="bn."))
     ['bn.weight', 'bn.bias', 'bn.running_mean', 'bn.running_var', 'bn.num_batches_tracked']
@@ -68,7 +68,8 @@ def to_torch(params: Params, state: State, prefix: str = "") -> dict[str, np.nda
     values = {"weight": scale, "bias": bias, "running_mean": state.mean, "running_var": state.var}
     arrays = {prefix + name: np.array(widen(v)) for name, v in values.items() if v is not None}
     count = np.asarray(0 if state.count is None else state.count, float)
-    tracked = np.where(count < 0, MANY_UPDATES - count, count).max(initial=0)
+    uncounted = (count < 0) | ((count == 0) & ~np.asarray(is_fresh(state)))
+    tracked = np.where(uncounted, MANY_UPDATES - count, count).max(initial=0)
     return arrays | {prefix + "num_batches_tracked": np.array(round(tracked), np.int64)}
 
 
