@@ -44,6 +44,11 @@ def scanned(f):
     return lambda x, p: jax.lax.scan(lambda x, p: (jnp.tanh(f(x, p)), None), x, stacked(p))[0]
 
 
+def invariant_in_scan(f):
+    """JAX moves the call out of the loop, and older versions drop its custom derivatives."""
+    return lambda x, p: jax.lax.scan(lambda y, _: (jnp.tanh(y * f(x, p)), None), x, length=2)[0]
+
+
 def transposed_twice(f, x, p):
     y, linear = jax.linearize(f, x, p)
     return jax.linear_transpose(jax.linear_transpose(linear, x, p), y)((x**2, p))
@@ -69,6 +74,9 @@ COMPOSITIONS = {
     "grad of vmap": lambda f, x, p: gradient(vmap(f, (None, 1)))(x, stacked(p, 1)),
     "vmap of vmap": lambda f, x, p: vmap(vmap(f, (0, None)), (None, 0))(stacked(x), stacked(p)),
     "grad of scan": lambda f, x, p: gradient(scanned(f))(x, p),
+    "jvp of a scan's vjp": lambda f, x, p: jax.jvp(
+        lambda x: jax.vjp(invariant_in_scan(f), x, p)[0], (x,), (x**2,)
+    ),
     "hessian of scan of checkpoint": lambda f, x, p: jax.hessian(
         scalar(scanned(jax.checkpoint(f)))
     )(x, p),

@@ -43,7 +43,7 @@ def train(
     inputs = as_inputs(options, x, params, axes)
 
     measured = options, inputs, mask, state
-    if _is_tuned(options):  # Its gradient is written out, so tracing one of these would be wasted.
+    if _is_tuned(options):  # It supplies their derivative itself, in the rare case that needs it.
         measured = lax.stop_gradient(measured)
     summary = _as_one(options, _summary, scope, axes)(*measured)
     standard, (corrections, state, whole) = summary[0], lax.stop_gradient(summary[1:])

@@ -22,16 +22,33 @@ from jax_bn._core.plain import Standard
 from jax_bn._core.scope import Scope
 from jax_bn._core.tuned.sums import measure
 from jax_bn._types import Axes
-from jax_bn._xla import Form, transposed_in_form
+from jax_bn._xla import Form, in_form, transposed_in_form
 
 
 def train(scope: Scope, inputs: Inputs, standard: Standard, mask: Array | None) -> Array:
-    """`plain.train`, which needs no derivative of `standard`.
+    """`plain.train`, for a `standard` that was measured with no derivative.
 
     A `jax.checkpoint` policy can save the statistics, if they are real.
     """
+    standard = _differentiable(scope, inputs, standard, mask)
     named = (v if jnp.iscomplexobj(v) else checkpoint_name(v, CHECKPOINT_NAME) for v in standard)
     return batch_norm_training(scope, inputs, Standard(*named), mask)
+
+
+def _differentiable(scope: Scope, inputs: Inputs, standard: Standard, mask: Any) -> Standard:
+    """`standard`, with a derivative that is traced only if it is used, as by a second order.
+
+    The rule lies inside the primitive, where a `scan` cannot drop it.
+    """
+    dtype = inputs.scale.dtype
+
+    def measured(_: Standard, x: Array, epsilon: Array, mask: Array | None) -> Standard:
+        return Standard.of(scope.pool(measure(x, mask, scope.axes, dtype)), epsilon)
+
+    known = jax.custom_jvp(lambda standard, *_: standard)
+    known.defjvp(functools.partial(jax.jvp, measured))
+    args = standard, inputs.x, inputs.epsilon, mask
+    return in_form(lambda _, *args: known(*args), *args, like=standard)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -43,11 +60,8 @@ def batch_norm_training(
 
 @functools.partial(batch_norm_training.defjvp, symbolic_zeros=True)
 def _training_jvp(scope: Scope, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    inputs, _, mask = primals
-    args = inputs, _following_x(scope, *primals), mask
-    y = plain.train(scope, *args)
-    gradient = functools.partial(_training_gradient, scope)
-    return y, _tangent(y, scope.axes, gradient, args, tangents[0])
+    y, gradient = plain.train(scope, *primals), functools.partial(_training_gradient, scope)
+    return y, _tangent(y, scope.axes, gradient, primals, tangents[0])
 
 
 def _training_gradient(scope: Scope, form: Form, args: Any, g: Array) -> list[Array]:
@@ -74,21 +88,6 @@ def _training_gradient(scope: Scope, form: Form, args: Any, g: Array) -> list[Ar
         dx = gain * (g - valid(mask, (shift + x_hat * slope) * one_nth))
     d_epsilon = -gain * inverse_std * d_scale / 2
     return [valid(plain.kept(centred, mask), dx), d_scale, d_bias, d_epsilon]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _following_x(scope: Scope, inputs: Inputs, standard: Standard, mask: Array | None) -> Standard:
-    """`standard`, with the derivative that it was measured without. Only a second order asks."""
-    return standard
-
-
-@_following_x.defjvp
-def _following_x_jvp(scope: Scope, primals: Any, tangents: Any) -> tuple[Standard, Standard]:
-    def standard(inputs: Inputs) -> Standard:
-        local = measure(inputs.x, primals[2], scope.axes, inputs.scale.dtype)
-        return Standard.of(scope.pool(local), inputs.epsilon)
-
-    return jax.jvp(standard, primals[:1], tangents[:1])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
