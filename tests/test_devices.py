@@ -168,11 +168,17 @@ def test_shards_with_nothing_in_common(way):
 
 
 @pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
-@pytest.mark.parametrize("shape", [(65536, 1, 4), (4 * 5003, 1, 4), (16, 4096, 4)])
-def test_a_spread_far_below_the_last_place(way, shape):
+@pytest.mark.parametrize(
+    ("split", "shape"),
+    [
+        *(("batch", shape) for shape in [(65536, 1, 4), (4 * 5003, 1, 4), (64, 4100, 4)]),
+        ("sequence", (63, 4100, 4)),
+    ],
+)
+def test_a_spread_far_below_the_last_place(way, split, shape):
     x = np.full(shape, 1.3e9, np.float32)
-    x[5, 0] += 256
-    f, args = spread(way, SPLITS["batch"], function, x, None, x, debias=True)
+    x[5, 0] += [256, 128, -128, 256]
+    f, args = spread(way, SPLITS[split], function, x, None, x, debias=True)
     y, state, _ = jax.jit(lambda *args: (*f(*args)[:2], None))(*args)
     right = oracle.batch_norm(x, *PARAMS)
     assert_trees_close((y, state.var), (right.y, right.var))

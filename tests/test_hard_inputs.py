@@ -58,14 +58,26 @@ def test_a_spread_far_below_the_last_place(bn, shape, odd):
     oracle.assert_trees_close((y, state.var), (right.y, right.var))
 
 
-@pytest.mark.parametrize("shape", [(600_001, 1), (61, 97, 101, 1)])
-def test_such_a_spread_after_padding(bn, shape):
-    x = np.full(shape, 1.3e9, np.float32)
-    x.flat[-1234] += 128
-    mask = np.arange(x.size).reshape(shape) >= 12_345
-    y, state = bn(np.where(mask, x, np.nan), PARAMS, STATE, momentum=0.0, mask=mask)
-    right = oracle.batch_norm(x, mask=mask)
-    oracle.assert_trees_close((y[mask], state.var), (right.y[mask], right.var))
+@pytest.mark.parametrize("masks", [1, 8], ids=["one mask", "a mask for each feature"])
+def test_such_a_spread_after_padding(bn, masks):
+    """The features lie on, and on either side of, borders where their high bits change."""
+    units = np.int32([0, 255, 256, 257, 511, 512, 513, 777]) + np.float32(2**30).view(np.int32)
+    units = np.tile(units, (300_001, 1))
+    units[-1234] += [-1, 1, 1, -1, 1, 1, -1, 2]
+    x, mask = units.view(np.float32), np.arange(len(units))[:, None] >= 1_001 + np.arange(masks)
+    y, state = bn(np.where(mask, x, np.nan), *jax_bn.init(8), momentum=0.0, mask=mask)
+    right = oracle.batch_norm(x - x[0], mask=mask)
+    oracle.assert_trees_close((y[2_000:], state.var), (right.y[2_000:], right.var))
+
+
+def test_a_spread_of_any_number_of_units_under_a_mask(bn):
+    rng = np.random.default_rng(0)
+    widths = np.geomspace(1, 4096, 256)
+    steps = np.where(rng.random(256) < 0.5, np.sign(normal(0, 999, 256)), normal(1, 999, 256))
+    x = np.float32(2**23 + rng.integers(2**12, 2**22, 256) + widths * steps)
+    mask = np.arange(999)[:, None] > 0
+    _, state = bn(x, *jax_bn.init(256), momentum=0.0, mask=mask)
+    assert_close(state.var / oracle.batch_norm(x, mask=mask).var, 1, 2e-5)
 
 
 @pytest.mark.parametrize("axis", [np.array([1]), np.array(1), jnp.array([1]), [np.int64(1)]])

@@ -39,6 +39,11 @@ class Form:
     #: Dividing a mean's terms saves a kernel, but then JAX 0.10 adds them one by one on a CPU.
     divides_first = False
 
+    @property
+    def affords_remainders(self) -> bool:
+        """Whether a pivot can afford two more sums, which make it right to the last place."""
+        return True
+
     def sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
         """Sums each activation over `axes`, which stay at size 1."""
         return [term.sum(axes, keepdims=True) for term in terms]
@@ -111,8 +116,8 @@ class Form:
         if mask is None or mask.shape[axis] == 1:
             start = (x.shape[axis] - rows) // 2  # The middle is nearest the mean of sorted rows.
             return lax.slice_in_dim(x, start, start + rows, axis=axis), mask
-        if not is_shared(mask, axes):
-            return x, mask
+        if any(size > 1 for a, size in enumerate(mask.shape) if a not in axes):
+            return x, mask  # Features differ in where their valid values are.
         first = _fullest(mask, axis, rows)
         x, mask = (lax.dynamic_slice_in_dim(a, first, rows, axis) for a in (x, mask))
         return x, mask
@@ -128,11 +133,6 @@ def _fullest(mask: Array, axis: int, rows: int) -> Array:
 def at_least(size: int, shape: Sequence[int]) -> bool:
     """Whether an array of this shape is known to have that many elements."""
     return not any(map(jax.export.is_symbolic_dim, shape)) and math.prod(shape) >= size
-
-
-def is_shared(mask: Array, axes: Axes) -> bool:
-    """Whether the mask varies along `axes` alone, so that it is the same for every feature."""
-    return all(size == 1 for a, size in enumerate(mask.shape) if a not in axes)
 
 
 def vector_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:

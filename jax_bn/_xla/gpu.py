@@ -25,12 +25,17 @@ _ENOUGH_SUMS = 2**15
 class Gpu(Form):
     divides_first = True
 
+    @property
+    def affords_remainders(self) -> bool:
+        """Across GPUs they take four kernels more, and under a mask a pass over all of `x`."""
+        return self.devices in (None, 1)
+
     def sums(self, terms: Sequence[Array], axes: Axes) -> Sequence[Array]:
-        """One reduce of several operands, so that one kernel finishes all the sums.
+        """A pair is one reduce of two operands, so that one kernel finishes both sums.
 
         Across devices it is one collective too, which gathers each device's sums.
         """
-        if len(terms) == 1 or not self._is_tuned(axes):
+        if len(terms) != 2 or not self._is_tuned(axes):
             return super().sums(terms, axes)
         vector = vector_shape(terms[0].shape, axes)
         return [total.reshape(vector) for total in one_reduce(terms, axes)]

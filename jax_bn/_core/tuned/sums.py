@@ -1,6 +1,7 @@
 """Measuring a batch, about a pivot that comes from a sample of it."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax_bn._core import plain
 from jax_bn._core.arrays import average, count_valid, split, valid
 from jax_bn._core.statistics import Statistics, Sums, union
 from jax_bn._types import Axes
-from jax_bn._xla import Form, in_form, is_shared, vector_shape
+from jax_bn._xla import Form, in_form, vector_shape
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -55,26 +56,41 @@ def _measure(form: Form, x: Array, mask: Array | None, axes: Axes, dtype: DTypeL
 
 
 def _sums_of(form: Form, x: Array, mask: Array | None, axes: Axes, local: Axes) -> Sums:
-    """Sums about the mean of a sample. `local` are the axes that lie whole on each device."""
-    start: Any = 0
-    if local == axes and x.size:  # A mean taken from a valid value is right to the last place.
-        start = _first_valid(x, mask, axes)
+    """Sums about the mean of a sample. `local` are the axes that lie whole on each device.
+
+    A nearly constant feature needs that mean to the last place, which a plain sum does not give.
+    """
     sample, sample_mask = form.sample(x, mask, local)
-    terms, n = valid(sample_mask, sample - start), count_valid(sample, sample_mask, axes, x.dtype)
-    if mask is None and form.divides_first:
-        (shift,) = form.sums([terms / jnp.maximum(n, 1)], axes)
+    n = count_valid(sample, sample_mask, axes, x.dtype)
+
+    def means(terms: Sequence[Array]) -> Sequence[Array]:
+        if mask is None and form.divides_first:
+            return form.sums([term / jnp.maximum(n, 1) for term in terms], axes)
+        return [average(total, n) for total in form.sums(terms, axes)]
+
+    if mask is None and local == axes and x.size:
+        first = lax.slice(x, [0] * x.ndim, vector_shape(x.shape, axes))
+        pivot = first + means([sample - first])[0]
+    elif form.affords_remainders:  # The first value may be padding, or on another device.
+        pivot = _mean_from_remainders(valid(sample_mask, sample), means)
     else:
-        shift = average(form.sums([terms], axes)[0], n)
-    return plain.sums_about(lax.stop_gradient(start + shift), x, mask, axes, form.sums)
+        (pivot,) = means([valid(sample_mask, sample)])
+    return plain.sums_about(lax.stop_gradient(pivot), x, mask, axes, form.sums)
 
 
-def _first_valid(x: Array, mask: Array | None, axes: Axes) -> Array:
-    """Each feature's first valid value. If their masks differ, its first value if valid, or 0."""
-    if mask is None:
-        return lax.slice(x, [0] * x.ndim, vector_shape(x.shape, axes))
-    if not is_shared(mask, axes):
-        return valid(_first_valid(mask, None, axes), _first_valid(x, None, axes))
-    index, first = lax.argmax(mask.ravel(), 0, jnp.uint32), list[Array]()
-    for size in map(jnp.uint32, reversed(mask.shape)):  # `jnp.unravel_index` is slow to compile.
-        first, index = [lax.rem(index, size), *first], lax.div(index, size)
-    return valid(*(lax.dynamic_slice(a, first, vector_shape(a.shape, axes)) for a in (mask, x)))
+def _mean_from_remainders(x: Array, means: Callable[..., Sequence[Array]]) -> Array:
+    """The mean: to the last place if the values are that close, and else to four deviations.
+
+    Close values round to the same point of a grid, and their remainders are small enough to average
+    accurately. They may straddle a border between two points, but not on two grids at once.
+    """
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(_mean_from_remainders(part, means) for part in (x.real, x.imag)))
+    info = jnp.finfo(x.dtype)
+
+    def rounded(v: Array, dropped: int) -> Array:
+        return lax.reduce_precision(v, info.nexp, info.nmant - dropped)
+
+    rough, fine, coarse = means([x, x - rounded(x, 9), x - rounded(x, 10)])
+    clear_of_border = rounded(rough, 8) == rounded(rough, 9)
+    return jnp.where(clear_of_border, rounded(rough, 9) + fine, rounded(rough, 10) + coarse)
