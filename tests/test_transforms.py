@@ -108,6 +108,19 @@ def test_without_jit():
     assert_trees_close(*results)
 
 
+def test_shards_that_pool_their_statistics_may_differ_in_scale(x64):
+    """As in conditional batch norm, where each example has its own."""
+    x, params = oracle.wide(normal(0, 6, 2)), jax_bn.Params(*oracle.wide(normal(1, 2, 6, 2)))
+
+    def one(x, params, mask):
+        return jax_bn.batch_norm(x, params, STATE, training=True, mask=mask, axis_name="i")[0]
+
+    def derivatives(f):
+        return jax.jit(lambda *a: (gradient(f)(*a, MASK), jacfwd(f)(*a, MASK)))(x, params)
+
+    assert_trees_close(derivatives(vmap(one, axis_name="i")), derivatives(textbook), 1e-9)
+
+
 def test_vmap_over_masks():
     x, masks = normal(0, 6, 2), np.stack([MASK, MASK[::-1]])
     y = vmap(ours, (None, None, 0))(x, jax_bn.init(2)[0], masks)

@@ -76,15 +76,15 @@ def _training_gradient(scope: Scope, form: Form, args: Any, g: Array) -> list[Ar
     (x, scale, _, _), (n, pivot, offset, inverse_std), mask = args
     centred, gain = x.astype(scale.dtype) - pivot, scale * inverse_std
     x_hat = (valid(plain.in_range(centred, mask), centred) - offset) * inverse_std
-    x_hat = form.stored_if_small(x_hat)
-    d_scale, d_bias = form.cotangent_sums([g * x_hat, g], scope.axes)
-
-    # Arithmetic between vectors would cost a GPU a kernel. Unless the gain comes last, a CPU
-    # computes a costly `g` once for each pass.
-    (slope, shift), one_nth = scope.add_up([d_scale, d_bias]), 1 / jnp.maximum(n, 1)
-    if jnp.iscomplexobj(x_hat):  # The variance is real.
-        dx = gain * g - valid(mask, (gain * shift + x_hat.conj() * (gain * slope).real) * one_nth)
-    else:
+    x_hat, one_nth = form.stored_if_small(x_hat), 1 / jnp.maximum(n, 1)
+    if scope.shards or jnp.iscomplexobj(x_hat):  # Shards may differ in scale; a variance is real.
+        g = form.stored_cotangent(g)
+        d_scale, d_bias = form.cotangent_sums([g * x_hat, g], scope.axes)
+        slope, shift = scope.add_up([(scale * d_scale).real.astype(g.dtype), scale * d_bias])
+        dx = inverse_std * (scale * g - valid(mask, (shift + x_hat.conj() * slope) * one_nth))
+    else:  # With the gain last, a GPU takes a kernel less, and a CPU computes a costly `g` once.
+        d_scale, d_bias = form.cotangent_sums([g * x_hat, g], scope.axes)
+        slope, shift = scope.add_up([d_scale, d_bias])
         dx = gain * (g - valid(mask, (shift + x_hat * slope) * one_nth))
     d_epsilon = -gain * inverse_std * d_scale / 2
     return [valid(plain.kept(centred, mask), dx), d_scale, d_bias, d_epsilon]
