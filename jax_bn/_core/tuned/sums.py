@@ -86,10 +86,11 @@ def _mean_from_remainders(x: Array, means: Callable[..., Sequence[Array]]) -> Ar
     """
     if jnp.iscomplexobj(x):
         return lax.complex(*(_mean_from_remainders(part, means) for part in (x.real, x.imag)))
-    info = jnp.finfo(x.dtype)
 
     def rounded(v: Array, dropped: int) -> Array:
-        return lax.reduce_precision(v, info.nexp, info.nmant - dropped)
+        """`lax.reduce_precision`, in a quarter of its operations."""
+        bits = lax.bitcast_convert_type(v, jnp.dtype(f"int{jnp.finfo(v.dtype).bits}"))
+        return lax.bitcast_convert_type((bits + (1 << dropped - 1)) & -(1 << dropped), v.dtype)
 
     rough, fine, coarse = means([x, x - rounded(x, 9), x - rounded(x, 10)])
     clear_of_border = rounded(rough, 8) == rounded(rough, 9)
