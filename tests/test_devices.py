@@ -171,7 +171,8 @@ def test_shards_with_nothing_in_common(way):
 @pytest.mark.parametrize(
     ("split", "shape"),
     [
-        *(("batch", shape) for shape in [(65536, 1, 4), (4 * 5003, 1, 4), (64, 4100, 4)]),
+        *(("batch", shape) for shape in [(65536, 1, 4), (4 * 5003, 1, 4), (16, 4096, 4)]),
+        ("batch", (64, 4100, 4)),
         ("sequence", (63, 4100, 4)),
     ],
 )
