@@ -1,11 +1,12 @@
 """Small operations on arrays, and the dtypes that batch norm computes in."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_bn._types import Axes
@@ -53,6 +54,12 @@ def average(total: Array, count: Array) -> Array:
 
 def abs_square(x: Array) -> Array:
     return (x * x.conj()).real
+
+
+def map_bits(f: Callable[[Array], Array], x: Array) -> Array:
+    """Applies `f` to the bits of the real `x`, as signed integers."""
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}"))
+    return lax.bitcast_convert_type(f(bits), x.dtype)
 
 
 def broadcast_like(x: Array, like: Array) -> Array:

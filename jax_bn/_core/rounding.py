@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_bn._core.arrays import widen
+from jax_bn._core.arrays import map_bits, widen
 
 
 def add(value: Array, gap: Array, weight: ArrayLike, seed: Array | None) -> Array:
@@ -36,9 +36,7 @@ def add(value: Array, gap: Array, weight: ArrayLike, seed: Array | None) -> Arra
 
 def _power_of_two(x: Array) -> Array:
     """The largest that is at most the positive `x`."""
-    info = jnp.finfo(x.dtype)
-    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{info.bits}"))
-    return lax.bitcast_convert_type(bits & -(1 << info.nmant), x.dtype)
+    return map_bits(lambda bits: bits & -(1 << jnp.finfo(x.dtype).nmant), x)
 
 
 def uniform(seed: Array) -> Array:

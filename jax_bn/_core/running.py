@@ -71,6 +71,12 @@ def is_fresh(state: State) -> Array:
     return (state.mean == 0) & (state.var == 1)
 
 
+def trained_uncounted(state: State) -> Array:
+    """Which features took updates that the count does not hold."""
+    count = 0 if state.count is None else state.count
+    return (count < 0) | ((count == 0) & ~is_fresh(state))
+
+
 def able_to_hold(mean: Array, dtype: DTypeLike) -> Array:
     """Makes a real `mean` complex if `dtype` is, so that no imaginary part is lost."""
     if jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(mean):
@@ -94,10 +100,9 @@ def _counted(state: State) -> Array:
     """The count after one more update. It stops at the last whole number that its dtype holds."""
     count = state.count
     assert count is not None
-    trained_before = (count < 0) | ((count == 0) & ~is_fresh(state))
     updates = jnp.minimum(abs(count), largest_count(count.dtype) - 1) + 1
     updates = jnp.maximum(updates, abs(count))
-    return jnp.where(trained_before, -updates, updates)
+    return jnp.where(trained_uncounted(state), -updates, updates)
 
 
 def largest_count(dtype: DTypeLike) -> int:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_bn import _checks as check
 from jax_bn._core.arrays import widen, working_dtype
-from jax_bn._core.running import MANY_UPDATES, is_fresh
+from jax_bn._core.running import MANY_UPDATES, trained_uncounted
 from jax_bn._tools.inventory import Inventory, Layer, like, picked, with_known_params
 from jax_bn._tools.paths import Where
 from jax_bn._types import Params, State
@@ -68,8 +68,7 @@ def to_torch(params: Params, state: State, prefix: str = "") -> dict[str, np.nda
     values = {"weight": scale, "bias": bias, "running_mean": state.mean, "running_var": state.var}
     arrays = {prefix + name: np.array(widen(v)) for name, v in values.items() if v is not None}
     count = np.asarray(0 if state.count is None else state.count, float)
-    uncounted = (count < 0) | ((count == 0) & ~np.asarray(is_fresh(state)))
-    tracked = np.where(uncounted, MANY_UPDATES - count, count).max(initial=0)
+    tracked = np.where(trained_uncounted(state), MANY_UPDATES - count, count).max(initial=0)
     return arrays | {prefix + "num_batches_tracked": np.array(round(tracked), np.int64)}
 
 

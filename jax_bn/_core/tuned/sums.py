@@ -11,7 +11,7 @@ from jax.custom_derivatives import zero_from_primal
 from jax.typing import DTypeLike
 
 from jax_bn._core import plain
-from jax_bn._core.arrays import average, count_valid, split, valid
+from jax_bn._core.arrays import average, count_valid, map_bits, split, valid
 from jax_bn._core.statistics import Statistics, Sums, union
 from jax_bn._types import Axes
 from jax_bn._xla import Form, in_form, vector_shape
@@ -89,8 +89,7 @@ def _mean_from_remainders(x: Array, means: Callable[..., Sequence[Array]]) -> Ar
 
     def rounded(v: Array, dropped: int) -> Array:
         """`lax.reduce_precision`, in a quarter of its operations."""
-        bits = lax.bitcast_convert_type(v, jnp.dtype(f"int{jnp.finfo(v.dtype).bits}"))
-        return lax.bitcast_convert_type((bits + (1 << dropped - 1)) & -(1 << dropped), v.dtype)
+        return map_bits(lambda bits: (bits + (1 << dropped - 1)) & -(1 << dropped), v)
 
     rough, fine, coarse = means([x, x - rounded(x, 9), x - rounded(x, 10)])
     clear_of_border = rounded(rough, 8) == rounded(rough, 9)
